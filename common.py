@@ -1,0 +1,1073 @@
+"""What the recipes share and nobody wants to rewrite: settings, processes, sample order, caches, weights, logs and
+checkpoints. There is no layer, loss or training loop here: those stand in the recipes.
+
+Two rules shape this file. Everything random is a function of the seed and a name or a place in the sample stream, so a
+checkpoint needs no generator state and the number of processes does not change a run. And everything on disk appears
+by a rename, so a run can die at any moment.
+"""
+
+import ast
+import difflib
+import hashlib
+import importlib
+import inspect
+import json
+import math
+import os
+import re
+import runpy
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import uuid
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import filelock
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+Config = SimpleNamespace
+Json = dict[str, Any]
+Batch = dict[str, Any]
+
+RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+FORMAT = 1  # of checkpoints and final/; the sample order is part of it
+SHARD_BYTES = 500_000_000  # the size of one file of final/, and so about the most that a rank gathers
+
+
+class UserError(Exception):
+    """Bad input. The message names the file, the row or key, and the cure; the exit status is 2."""
+
+
+def check(condition: Any, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+@contextmanager
+def reading(path: Any) -> Iterator[None]:
+    """Blame `path` for whatever goes wrong while it is parsed: each format's library has errors of its own."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"cannot read {path} ({type(error).__name__}: {error}); mend or replace it") from None
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        return json.loads(path.read_bytes())
+
+
+def write_json(path: Path, value: Any) -> None:
+    draft = path.with_suffix(".partial")
+    draft.write_text(json.dumps(value, indent=1) + "\n")
+    draft.replace(path)
+
+
+def need(module: str, extra: str) -> Any:
+    """Import an optional library where it is used."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f'{error}. In the nanorecipes folder, run: pip install -e ".[{extra}]"') from None
+
+
+def say(message: str) -> None:
+    if RANK == 0:
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+    return tqdm(items, label, total, leave=False, disable=RANK > 0 or not sys.stderr.isatty())
+
+
+def stable_hash(*parts: Any) -> int:
+    """64 bits that are the same in every process and on every machine, which Python's hash() is not."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "big")
+
+
+# ---------------------------------------------------------------------------------------------------------- settings
+
+# These say how a run is carried out and not what it learns, so each may change between restarts.
+RUN_KEYS: Json = {
+    "mode": "train",  # train, eval (print the val/ metrics), predict (on input=PATH) or prepare (download and cache)
+    "input": "",  # what mode=predict reads
+    "output": "",  # what mode=predict writes; by default a file in out_dir
+    "out_dir": "",  # by default out/<recipe or config name>, and the data's name if one is given
+    "overwrite": False,  # delete the run in out_dir and start again
+    "cache_dir": "out/cache",  # where derived data is kept; runs can share it
+    "init_from": "",  # take weights and the model's settings from a run folder, a checkpoint or a hub name
+    "resume_from": "",  # take the whole state from this checkpoint, into a new out_dir
+    "stop_after": 0,  # save and exit at this step, leaving the schedule as it is; 0: run to the end
+    "micro_batch_size": 0,  # the most samples in one forward pass; 0: a process's whole share of the batch
+    "strategy": "ddp",  # ddp, fsdp, zero2 (no reshard after forward) or hsdp (shard in a node, replicate across)
+    "device": "auto",  # auto, cpu or cuda
+    "precision": "auto",  # fp32, bf16 (weights stay fp32) or auto: bf16 where the hardware has it
+    "compile": False,  # torch.compile each block
+    "activation_checkpointing": False,  # recompute each block in the backward pass, to save memory
+    "workers": 0,  # data processes for each rank
+    "log_every": 50,  # steps between rows of metrics.jsonl
+    "save_every": 500,  # steps between checkpoints; 0: only at the end and at a stop
+    "keep_last": 2,  # newest checkpoints to keep; 0: all
+    "keep_best": 0,  # also keep this many of the best, by best_metric
+    "wandb": "off",  # off, offline or online
+    "wandb_args": {},  # for wandb.init: project, entity, name, tags, notes
+    "wandb_artifacts": False,  # upload final/ to wandb
+    "tensorboard": False,  # also log to out_dir/tensorboard
+}
+FREE_KEYS = {*RUN_KEYS, "val_data", "val_max_samples", "eval_every", "best_metric"}
+
+Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and the words for what passes it
+POSITIVE: Rule = (lambda value: value > 0, "above 0")
+FRACTION: Rule = (lambda value: value <= 1, "between 0 and 1")
+
+
+def one_of(*options: str) -> Rule:
+    return (lambda value: value in options, "one of " + ", ".join(options))
+
+
+RULES: dict[str, Rule] = {
+    "mode": one_of("train", "eval", "predict", "prepare"),
+    "strategy": one_of("ddp", "fsdp", "zero2", "hsdp"),
+    "device": one_of("auto", "cpu", "cuda"),
+    "precision": one_of("auto", "fp32", "bf16"),
+    "schedule": one_of("cosine", "linear", "constant"),
+    "wandb": one_of("off", "offline", "online"),
+    "batch_size": POSITIVE,
+    "log_every": POSITIVE,
+    "min_lr_ratio": FRACTION,
+    "betas": (lambda v: len(v) == 2 and all(0 <= beta < 1 for beta in v), "two numbers from 0 to below 1"),
+    "best_metric": (lambda v: v and set(v.values()) <= {"max", "min"}, "like {'val/loss': 'min'}"),
+    "data": (lambda v: v and all(w > 0 for w in sources(v).values()), "a path, or {path: weight above 0}"),
+    "val_data": (lambda v: all(isinstance(p, str) for p in val_sources(v).values()), "a path, or {name: path}"),
+    "wandb_args": (
+        lambda v: set(v) <= {"project", "entity", "name", "tags", "notes", "group", "job_type"},
+        "a dict with some of project, entity, name, tags, notes, group, job_type",
+    ),
+}
+
+
+@dataclass
+class Keys:
+    """What a recipe says about its own keys."""
+
+    method: str  # stored with the weights, so that another method's are refused
+    model: list[str]  # keys that belong to the weights: init_from, eval and predict take them from there
+    free: list[str]  # keys that do not change training, and may differ on a restart or in eval and predict
+    rules: dict[str, Rule]
+
+
+def sources(data: str | Json) -> dict[str, float]:
+    return data if isinstance(data, dict) else {data: 1.0}
+
+
+def val_sources(val_data: str | Json) -> dict[str, str]:
+    return val_data if isinstance(val_data, dict) else {"": val_data} if val_data else {}
+
+
+def set_names(paths: list[str]) -> list[str]:
+    """What to call the held-out part of each source: nothing if there is one, else its file's name."""
+    stems = [Path(path).resolve().name.split(".")[0] for path in paths]
+    return [""] if len(paths) == 1 else [s if stems.count(s) == 1 else f"{s}_{i}" for i, s in enumerate(stems)]
+
+
+def parse_value(key: str, value: Any, defaults: Json, rules: dict[str, Rule]) -> Any:
+    """A key takes the type of its default, and no key takes a negative number."""
+    if key not in defaults:
+        nearest = difflib.get_close_matches(str(key).lower(), defaults, n=1, cutoff=0)[0]
+        raise UserError(f"unknown key {key!r}: did you mean {nearest!r}? --help lists every key")
+    typed, kind = value, type(defaults[key])
+    if key in ("data", "val_data") and str(value).startswith("{"):
+        kind = dict
+    words = {bool: "true or false", int: "a whole number, 0 or more", float: "a number, 0 or more", str: "text"}
+    wanted = words.get(kind, f"a Python {kind.__name__}, with quotes around any text in it")
+    try:
+        if isinstance(value, str) and kind is not str:
+            value = ast.literal_eval(value.capitalize() if kind is bool else value)
+        value = json.loads(json.dumps(value, allow_nan=False, default=os.fspath))  # as a checkpoint will hold it
+        if kind in (int, float) and type(value) in (int, float) and kind(value) == value:
+            value = kind(value)
+        valid = type(value) is kind and not (kind in (int, float) and value < 0)
+        if valid and key in rules:
+            test, wanted = rules[key]
+            valid = test(value)
+    except (ValueError, SyntaxError, TypeError):
+        valid = False
+    check(valid, f"{key}={typed}: {key} must be {wanted}")
+    return value
+
+
+def parse_args(args: list[str], defaults: Json, rules: dict[str, Rule]) -> tuple[Json, Json]:
+    """The settings of the config files, and those typed as key=value."""
+    from_files: Json = {}
+    typed: Json = {}
+    for arg in args:
+        if "=" in arg:
+            key, value = arg.split("=", 1)
+            settings, pairs = typed, [(key, value)]
+        else:
+            check(Path(arg).is_file(), f"{arg} is neither a config file nor key=value; see --help")
+            with reading(f"a dict named config from {arg}"):
+                settings, pairs = from_files, list(runpy.run_path(arg)["config"].items())
+        for key, value in pairs:
+            settings[key] = parse_value(key, value, defaults, RULES | rules)
+            if key in ("steps", "epochs") and settings[key]:  # the one set later wins
+                settings["epochs" if key == "steps" else "steps"] = 0
+    return from_files, typed
+
+
+def help_text(script: Path, defaults: Json) -> str:
+    source = script.read_text(encoding="utf-8")
+    both = Path(__file__).read_text(encoding="utf-8") + source
+    comments = dict(re.findall(r'^    "(\w+)": .*?  # (.*)$', both, re.MULTILINE))
+    lines = [f"  {f'{key}={value!r}':34} {comments.get(key, '')}" for key, value in defaults.items()]
+    usage = f"usage: torchrun {sys.argv[0]} [configs/a.py ...] [key=value ...]"
+    return "\n".join([ast.get_docstring(ast.parse(source)) or "", "", usage, *lines])
+
+
+def differences(old: Json, new: Json, keys: Iterable[str]) -> str:
+    changed = [key for key in keys if key in old and key in new and old[key] != new[key]]
+    return "; ".join(f"{key}={old[key]!r} there, {new[key]!r} here" for key in changed)
+
+
+def lr_factor(run: "Run", step: int) -> float:
+    """The share of the peak rate for the update that follows `step` finished ones."""
+    cfg = run.cfg
+    warmup = round(cfg.warmup_steps * run.steps if cfg.warmup_steps < 1 else cfg.warmup_steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    done = (step - warmup) / (run.steps - warmup)
+    decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[cfg.schedule]
+    return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * decay
+
+
+# ----------------------------------------------------------------------------------------------------------- processes
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on every rank. It also serves as a barrier."""
+    values = [value] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def all_sum(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Add up dicts of numbers over this list and over all ranks. It goes through the CPU, so no GPU has to wait."""
+    total: dict[str, float] = {}
+    for part in (part for of_rank in gather(list(parts)) for part in of_rank):
+        for key, value in part.items():
+            total[key] = total.get(key, 0) + value
+    return total
+
+
+def distribute(
+    run: "Run", model: nn.Module, blocks: Sequence[nn.Module], init_tensor: "Init", base: Mapping[str, "Stored"]
+) -> nn.Module:
+    """Shard a model built on the meta device, give each rank its rows of the weights, and return what to call."""
+    cfg = run.cfg
+    for block in blocks:
+        if cfg.activation_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if cfg.compile:
+            block.forward = torch.compile(block.forward)
+    sharded = cfg.strategy != "ddp" and dist.is_initialized()
+    if sharded:
+        in_node = int(os.environ.get("LOCAL_WORLD_SIZE", WORLD_SIZE))
+        shape = (WORLD_SIZE // in_node, in_node) if cfg.strategy == "hsdp" else (WORLD_SIZE,)
+        mesh = dist.init_device_mesh(run.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        for block in blocks:
+            fsdp.fully_shard(block, mesh=mesh, reshard_after_forward=cfg.strategy != "zero2")
+        fsdp.fully_shard(model, mesh=mesh, reshard_after_forward=False)
+        if hasattr(model, "generate"):
+            fsdp.register_fsdp_forward_method(model, "generate")
+    may_grow = cfg.mode == "train" and not run.resuming
+    run.left_out = fill(model, run.device, run.saved, base, init_tensor if may_grow else None, cfg.seed)
+    total = sum(p.numel() for p in model.parameters())
+    say(f"{total:,} parameters, {sum(p.numel() for p in model.parameters() if p.requires_grad):,} trainable")
+    if sharded or WORLD_SIZE == 1 or cfg.mode != "train":
+        return model
+    # Without find_unused_parameters DDP regroups its sums after the first step, and a restart would round differently.
+    return DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def sync_gradients(net: nn.Module, sync: bool) -> AbstractContextManager[Any]:
+    """DDP need only reduce after the last micro-batch. FSDP always does, or each rank would hold whole gradients."""
+    return net.no_sync() if isinstance(net, DistributedDataParallel) and not sync else nullcontext()
+
+
+@contextmanager
+def evaluating(run: "Run", model: nn.Module) -> Iterator[None]:
+    """Ranks make unequal numbers of passes in evaluation, so FSDP gathers once: the weights must fit one device."""
+    shards = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+    for module in shards:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    model.eval()
+    with torch.no_grad(), run.autocast():
+        yield
+    model.train()
+    for module in shards:
+        module.set_reshard_after_forward(run.cfg.strategy != "zero2" and module is not shards[0], recurse=False)
+        module.reshard()
+
+
+# ---------------------------------------------------------------------------------------------- sample order and caches
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """Where a shuffle of range(size) sends `index`, without a stored list.
+
+    A Feistel network shuffles the next power of four; a result that is too large goes through it again.
+    """
+    bits = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(1, 7):
+            mixed = (right + key * turn) * 0x9E3779B97F4A7C15 % 2**64
+            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 % 2**64
+            left, right = right, left ^ (mixed >> 32 & mask)
+        index = left << bits | right
+        if index < size:
+            return index
+
+
+class Stream(Dataset[Any]):
+    """The endless, shuffled mixture. stream[step] is this rank's micro-batches for that step.
+
+    A dataset has len(), sample(index, rng), and a `fingerprint` of its content.
+    """
+
+    def __init__(self, cfg: Config, datasets: Sequence[Any], collate: Callable[[list[Any]], Batch]) -> None:
+        self.cfg, self.datasets, self.collate = cfg, datasets, collate
+        weights = sources(cfg.data).values()
+        self.slots = [max(1, round(w * len(d))) for w, d in zip(weights, datasets, strict=True)]  # in one epoch
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The dataset and index at a place in the stream. Each dataset goes on through its own shuffles."""
+        epoch, slot = divmod(position, sum(self.slots))
+        slot, source = permute(slot, sum(self.slots), stable_hash(self.cfg.seed, epoch)), 0
+        while slot >= self.slots[source]:
+            slot, source = slot - self.slots[source], source + 1
+        size = len(self.datasets[source])
+        lap, index = divmod(epoch * self.slots[source] + slot, size)
+        return source, permute(index, size, stable_hash(self.cfg.seed, source, lap))
+
+    def sample(self, position: int) -> Any:
+        source, index = self.locate(position)
+        return self.datasets[source].sample(index, np.random.default_rng([self.cfg.seed, position]))
+
+    def __getitem__(self, step: int) -> list[Batch] | UserError:
+        positions = range(step * self.cfg.batch_size, (step + 1) * self.cfg.batch_size)
+        largest_share = math.ceil(len(positions) / WORLD_SIZE)
+        passes = math.ceil(largest_share / (self.cfg.micro_batch_size or largest_share))
+        parts = [positions[RANK::WORLD_SIZE][i::passes] for i in range(passes)]
+        try:  # every rank must make equally many passes, so an empty part repeats a sample with weight 0
+            return [
+                self.collate([self.sample(p) for p in part or positions[:1]]) | {"weight": 1.0 if part else 0.0}
+                for part in parts
+            ]
+        except UserError as error:
+            return error  # raised in a worker, it would arrive wrapped in a traceback
+
+
+def ignore_signals(worker: int) -> None:
+    """A stop signal often reaches the data workers too. They must outlive it, or the rank fails before it saves."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+
+
+def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[list[Batch], dict[str, float]]]:
+    """For each step: this rank's micro-batches, and their "counts" of loss targets summed over the global batch."""
+    loader: Any = iter(
+        DataLoader(
+            stream,
+            batch_size=None,
+            sampler=range(first_step, run.steps),
+            num_workers=run.cfg.workers,
+            worker_init_fn=ignore_signals,
+            pin_memory=run.device.type == "cuda",
+        )
+    )
+    if run.cfg.workers:
+        run.cleanup.callback(loader._shutdown_workers)  # they ignore the SIGTERM that Python sends at exit
+    for step in range(first_step, run.steps):
+        began = time.perf_counter()
+        batches = next(loader)
+        run.window["wait"] += time.perf_counter() - began
+        if isinstance(batches, UserError):
+            raise batches
+        torch.manual_seed(stable_hash(run.cfg.seed, step, RANK))  # for dropout, should an edit add some
+        yield [to_device(b, run.device) for b in batches], all_sum(b["counts"] for b in batches if b["weight"])
+
+
+def eval_batches(run: "Run", size: int, label: str) -> Iterable[range]:
+    """This rank's share of range(size), in batches: over all ranks, each index comes exactly once."""
+    mine = range(RANK, size, WORLD_SIZE)
+    most = run.cfg.micro_batch_size or math.ceil(run.cfg.batch_size / WORLD_SIZE)
+    return progress([mine[i : i + most] for i in range(0, len(mine), most)], label)
+
+
+def checksum(path: Path) -> list[int]:
+    """A file's size and CRC-32."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return [path.stat().st_size, crc]
+
+
+def publish(draft: Path, folder: Path) -> None:
+    """Make a finished folder appear whole or not at all, even if the power fails."""
+    for path in draft.iterdir():
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+    discard(folder)
+    draft.rename(folder)
+
+
+def discard(folder: Path) -> None:
+    """Rename first: a half-deleted folder must not keep a name that we trust."""
+    trash = folder.with_name("discarded.partial")
+    if folder.exists():
+        shutil.rmtree(trash, ignore_errors=True)
+        shutil.rmtree(folder.rename(trash))
+
+
+def cached(cfg: Config, name: str, files: Iterable[Path], settings: Any, build: Callable[[Path], None]) -> Path:
+    """The folder that build(folder) fills, made once for these files and settings.
+
+    Its `fingerprint` file identifies the content, wherever the data came from, so moved data still resumes.
+    """
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    folder = Path(cfg.cache_dir) / f"{name}-{stable_hash(stamps, settings):016x}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{folder}.lock"):  # a barrier would time out; a lock also dies with its holder
+        if not folder.exists():
+            say(f"preparing {folder}")
+            draft = Path(f"{folder}.partial")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            build(draft)
+            content = [checksum(path) for path in sorted(draft.iterdir()) if path.is_file()]
+            (draft / "fingerprint").write_text(f"{stable_hash(content):016x}")
+            publish(draft, folder)
+    return folder
+
+
+# ------------------------------------------------------------------------------------------------------------- weights
+
+Init = Callable[[str, torch.Size], Tensor]  # a fresh tensor for a parameter's name and shape
+
+
+@dataclass
+class Stored:
+    """A tensor on disk, in one piece or split by rows over several files. Only the rows asked for are read."""
+
+    shape: list[int]
+    pieces: list[tuple[int, int, Callable[[slice], Tensor]]]  # first row, end row, reader
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        overlaps = [(max(start, first), min(stop, end), first, read) for first, end, read in self.pieces]
+        return torch.cat([read(slice(a - first, b - first)) for a, b, first, read in sorted(overlaps) if a < b])
+
+
+def read_rows(path: Path, key: str, rows: slice) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_slice(key)[rows]
+
+
+def read_weights(folder: Path) -> dict[str, Stored]:
+    """The tensors of a public model, of final/, or of a checkpoint, whose keys are name@first_row."""
+    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    check(paths, f"{folder} has no model*.safetensors or pytorch_model*.bin; name a folder with a model's weights")
+    weights: dict[str, Stored] = {}
+    for path in paths:
+        with reading(path):
+            if path.suffix == ".bin":
+                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+                found = {key: (list(t.shape), t.__getitem__) for key, t in tensors.items()}
+            else:
+                with safe_open(path, "pt") as file:
+                    found = {k: (file.get_slice(k).get_shape(), partial(read_rows, path, k)) for k in file.keys()}
+        for key, (shape, read) in found.items():
+            name, _, row = key.partition("@")
+            first, end = int(row or 0), int(row or 0) + (shape[0] if shape else 0)
+            stored = weights.setdefault(name, Stored([0, *shape[1:]], []))
+            check(all(first != piece[0] for piece in stored.pieces), f"{folder} holds {name} twice; keep one model")
+            stored.shape[0] += end - first
+            stored.pieces.append((first, end, read))
+    return weights
+
+
+def find_model(name: str, revision: str | None = None) -> tuple[Path, str]:
+    """A model's folder, downloaded if `name` is on the Hugging Face hub, and a revision that pins its weights."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():  # no commit to pin: the end of each file stands for it
+        paths = sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
+        with reading(f"the weights in {folder}"):
+            found = f"files-{stable_hash([zlib.crc32(np.memmap(p, mode='r')[-(1 << 20) :]) for p in paths]):016x}"
+        same = revision in (None, found) or not str(revision).startswith("files-")
+        check(same, f"the weights in {folder} are not those that the run was trained on; put those back")
+        return folder, revision or found
+    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not folder.parent.is_dir()
+    check(on_hub, f"{name}: no such folder; name a folder, or a model on the hub as owner/name")
+    download = partial(need("huggingface_hub", "hub").snapshot_download, name, revision=revision, ignore_patterns="*/*")
+    try:
+        folder = Path(download(allow_patterns=["*.json", "model*.safetensors"]))
+        if not any(folder.glob("model*.safetensors")):
+            download(allow_patterns="pytorch_model*.bin")
+    except Exception as error:
+        raise UserError(
+            f"{name} is no folder, and its download failed ({type(error).__name__}). Check the name and the network; "
+            "for a gated model, accept its licence and run: hf auth login"
+        ) from None
+    return folder, folder.name
+
+
+def checkpoints(run_folder: Path) -> list[Path]:
+    return sorted(path for path in run_folder.glob("checkpoints/step_*") if path.name[5:].isdigit())
+
+
+def read_saved(folder: Path) -> SimpleNamespace:
+    """What the JSON of a checkpoint or of final/ says (see Run.describe), with its files checked."""
+    path = folder / "config.json"
+    with reading(path):
+        info = read_json(path).get("nanorecipes")
+        check(
+            info and "files" in info, f"{folder} is not a checkpoint or final/ of ours; for public weights, see --help"
+        )
+        check(info["format"] <= FORMAT, f"{folder} has format {info['format']}; upgrade nanorecipes to read it")
+        for name, expected in info["files"].items():
+            whole = (folder / name).parent == folder and (folder / name).is_file()
+            check(whole and checksum(folder / name) == expected, f"{folder / name} is missing or damaged; restore it")
+    return SimpleNamespace(**info, folder=folder)
+
+
+def open_saved(name: str | Path, method: str) -> SimpleNamespace:
+    """A checkpoint, a final/ folder or a hub name; of a run folder, the latest weights."""
+    folder, _ = find_model(str(name))
+    newest, final = checkpoints(folder)[-1:], folder / "final"
+    if final.exists():
+        saved = read_saved(final)
+        if newest and int(newest[0].name[5:]) > saved.step:  # a finished run that was taken further
+            saved = read_saved(newest[0])
+    else:
+        saved = read_saved(newest[0] if newest else folder)
+    check(saved.method == method, f"{name} holds a {saved.method} model; use that recipe, or name {method} weights")
+    return saved
+
+
+def local_rows(tensor: Tensor) -> tuple[Tensor, int, bool]:
+    """This rank's rows of a tensor, the number of the first, and whether this rank is the one to save them."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach(), 0, RANK == 0
+    shards = tensor.device_mesh.shape[-1]
+    return tensor.detach().to_local(), RANK % shards * math.ceil(len(tensor) / shards), RANK < shards  # type: ignore
+
+
+def load_rows(tensor: Tensor, stored: Stored, name: str) -> None:
+    shapes = f"{name} is {stored.shape} in the weights and {list(tensor.shape)} in the model"
+    check(stored.shape == list(tensor.shape), f"{shapes}; keep the settings that the weights were made with")
+    local, first, _ = local_rows(tensor)
+    if len(local):
+        local.copy_(stored.rows(first, first + len(local)))
+
+
+def fill(
+    model: nn.Module,
+    device: torch.device,
+    saved: SimpleNamespace | None,
+    base: Mapping[str, Stored],
+    init_tensor: Init | None = None,
+    seed: int = 0,
+) -> list[str]:
+    """Give each parameter its saved value, else the public base's, else a fresh one.
+
+    Returns the names of the frozen ones from the base, which need never be saved.
+    """
+    model.to_empty(device=device)
+    parameters = dict(model.named_parameters())
+    own = read_weights(saved.folder) if saved else {}
+    if saved:
+        unused = [name for name in own if name not in parameters and not name.startswith(("adam/", "export/"))]
+        check(not unused, f"{saved.folder} has tensors that this model lacks, such as {unused[:1]}; keep its settings")
+    for name, parameter in parameters.items():
+        stored = own.get(name) or base.get(name)
+        if stored is None:
+            if init_tensor is None:
+                raise UserError(f"{saved and saved.folder} lacks {name}; keep the settings that it was made with")
+            torch.manual_seed(stable_hash(seed, name))  # drawn whole, so that it does not depend on the sharding
+            stored = Stored(
+                list(parameter.shape), [(0, len(parameter), init_tensor(name, parameter.shape).__getitem__)]
+            )
+        load_rows(parameter, stored, name)
+    return [name for name, p in parameters.items() if name in base and name not in own and not p.requires_grad]
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> Json:
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"cannot write {path} ({error}). Earlier checkpoints are safe: free space, run again") from None
+    return {path.name: checksum(path)}
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+# ------------------------------------------------------------------------------------------------------------- the run
+
+
+class Run:
+    """One start of a recipe: its settings, its device, where its weights come from, and its run folder."""
+
+    def __init__(self, script: Path, defaults: Json, keys: Keys, cleanup: ExitStack) -> None:
+        self.script, self.keys, self.cleanup = script, keys, cleanup
+        self.source = script.read_text(encoding="utf-8")
+        from_files, typed = parse_args(sys.argv[1:], defaults, keys.rules)
+        self.cfg = cfg = Config(**defaults | from_files | typed)
+        if not cfg.out_dir:
+            names = [script.stem, *(Path(arg).stem for arg in sys.argv[1:] if "=" not in arg)][-1:]
+            names += [Path(path).resolve().name.split(".")[0] for path in sources(cfg.data) if path != "demo"]
+            cfg.out_dir = str(Path("out", "_".join(names)[:100]))
+        self.out_dir = Path(cfg.out_dir).expanduser()
+        self.start_devices()
+
+        self.lock = filelock.FileLock(self.out_dir / ".lock")
+        self.saved: SimpleNamespace | None = None  # where the weights come from, if not from a public base
+        self.own = False  # whether that is this run's own earlier state
+        self.resuming = False  # whether the optimizer and the step come from there too
+        self.find_weights()
+        if self.saved:
+            self.inherit(self.saved, from_files, typed)
+        changed = [f"{k}={v}" for k, v in vars(cfg).items() if v != defaults[k]]
+        say(
+            f"{script.name} on {WORLD_SIZE} x {self.device.type}, {'bf16' if self.bf16 else 'fp32'}: {' '.join(changed)}"
+        )
+
+        self.steps, self.saved_step, self.signalled = 0, 0, False
+        self.left_out: list[str] = []
+        self.scores: dict[str, float] = {}  # by step; higher is better
+        self.metrics: Json = {}  # of the latest evaluation
+        self.losses: dict[str, Tensor] = {}  # of the current step
+        self.window: dict[str, float] = Counter()  # type: ignore  # sums since the last logged step
+
+    def start_devices(self) -> None:
+        cfg = self.cfg
+        cuda = cfg.mode != "prepare" and (cfg.device == "cuda" or cfg.device == "auto" and torch.cuda.is_available())
+        self.device = torch.device("cpu")
+        native_bf16 = torch.cpu._is_avx512_bf16_supported()
+        if cuda:
+            index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+            check(index < gpus, f"device=cuda needs a GPU for each process and there are {gpus}; try device=cpu")
+            self.device = torch.device("cuda", index)
+            torch.cuda.set_device(self.device)
+            native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        self.bf16 = cfg.precision == "bf16" or (cfg.precision == "auto" and native_bf16)
+
+    def find_weights(self) -> None:
+        cfg, named = self.cfg, self.cfg.resume_from or self.cfg.init_from
+        if cfg.mode in ("eval", "predict"):
+            trained = named or checkpoints(self.out_dir) or (self.out_dir / "final").exists()
+            self.saved = open_saved(named or self.out_dir, self.keys.method) if trained else None
+            return
+        if cfg.mode == "train":
+            cfg.overwrite &= os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"  # torchrun's restarts resume
+            inside = named and Path(named).resolve().is_relative_to(self.out_dir.resolve())
+            check(not (cfg.overwrite and inside), f"overwrite=true would delete {named}; choose another out_dir")
+            self.saved = gather(self.own_state() if RANK == 0 and self.out_dir.exists() else None)[0]
+            self.own = self.resuming = self.saved is not None
+        if cfg.resume_from and not self.own:
+            folder = Path(cfg.resume_from)
+            self.saved = open_saved((checkpoints(folder) or [folder])[-1], self.keys.method)
+            self.resuming = True
+        elif cfg.init_from and not self.own:
+            self.saved = open_saved(cfg.init_from, self.keys.method)
+
+    def claim_folder(self) -> None:
+        self.out_dir.mkdir(parents=True, exist_ok=True)
+        try:
+            self.cleanup.enter_context(self.lock.acquire(timeout=6))  # a killed run's workers take 5 s to notice
+        except filelock.Timeout:
+            raise UserError(f"another run is writing to {self.out_dir}; stop it, or choose another out_dir") from None
+
+    def own_state(self) -> SimpleNamespace | None:
+        """The newest sound checkpoint in out_dir, or final/ if they were all deleted."""
+        self.claim_folder()
+        record, found = self.out_dir / "config.json", checkpoints(self.out_dir)
+        ours = "config" in read_json(record) if record.exists() else not (self.out_dir / "metrics.jsonl").exists()
+        check(ours, f"{self.out_dir} holds files that are not a run's of ours; choose another out_dir")
+        if self.cfg.overwrite:
+            return None
+        for folder in reversed(found or list(self.out_dir.glob("final"))):
+            try:
+                return read_saved(folder)
+            except UserError as error:
+                if folder not in found[1:]:
+                    raise UserError(f"{error}, or start again with overwrite=true") from None
+                say(f"{error}. Falling back to the checkpoint before it.")
+        return None
+
+    def inherit(self, saved: SimpleNamespace, from_files: Json, typed: Json) -> None:
+        """Take the settings that come with the weights, and refuse those that contradict them."""
+        cfg, free = vars(self.cfg), FREE_KEYS | set(self.keys.free)
+        fixed = [key for key in self.keys.model if key not in free]
+        if self.cfg.mode in ("eval", "predict"):
+            data = [] if {"data", "val_data"} & {*from_files, *typed} else ["data", "val_data", "val_max_samples"]
+            taken, given, cure = self.keys.model + data, typed, "leave it out"
+        elif self.cfg.resume_from:
+            taken = [*self.keys.model, *(key for key in cfg if key not in RUN_KEYS and key not in self.keys.free)]
+            given, cure = from_files | typed, "to change the model, use init_from"
+        else:
+            taken, given, fixed, cure = self.keys.model if self.cfg.init_from else [], from_files | typed, [], ""
+        cfg.update({key: saved.config[key] for key in taken if key in saved.config and key not in given})
+        if self.own:
+            fixed = [key for key in cfg if key not in free | {"steps", "epochs", "data"}]  # see resume() for these
+            cure = "restore the setting, choose another out_dir, or start again with overwrite=true"
+        changed = differences(saved.config, cfg, fixed)
+        check(not changed, f"{saved.folder} was trained with other settings ({changed}); {cure}")
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def output(self, default_name: str) -> Path:
+        """Where mode=predict writes."""
+        path = Path(self.cfg.output or self.out_dir / default_name)
+        check(path.resolve() != Path(self.cfg.input).resolve(), f"output={path} is the input; choose another name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    # Starting and stopping
+
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, stream: Stream, assets: Json) -> int:
+        """Open the run folder and restore the optimizer, if there is a run to go on with. Returns the step."""
+        cfg, saved = self.cfg, self.saved if self.resuming else None
+        self.model, self.optimizer, self.assets = model, optimizer, assets
+        self.steps = cfg.steps or math.ceil(cfg.epochs * sum(stream.slots) / cfg.batch_size)
+        check(self.steps, "steps and epochs are both 0; set one of them")
+        self.data = [[d.fingerprint, len(d), slots] for d, slots in zip(stream.datasets, stream.slots, strict=True)]
+        if saved and self.own:
+            self.compare_with_earlier_start(saved)
+            self.scores, self.saved_step = saved.scores, saved.step
+        if saved:
+            check(saved.step <= self.steps, f"{saved.folder} is at step {saved.step}; ask for at least as many steps")
+            check(
+                hasattr(saved, "adam_steps"), f"{saved.folder} has no optimizer state; use it as init_from in a new run"
+            )
+            say(f"resuming at step {saved.step} from {saved.folder}")
+            weights = read_weights(saved.folder)
+            for name, p in model.named_parameters():
+                if name in saved.adam_steps and p.requires_grad:  # a parameter with no gradient so far has no state
+                    optimizer.state[p]["step"] = torch.tensor(saved.adam_steps[name], device=self.device)
+                    for moment in ("exp_avg", "exp_avg_sq"):
+                        optimizer.state[p][moment] = torch.zeros_like(p)
+                        load_rows(optimizer.state[p][moment], weights[f"adam/{moment}/{name}"], name)
+        gather(None)  # every rank has read what it needs, and found no fault, before anything is written
+        if RANK == 0:
+            self.open_folder(saved if self.own else None)
+            self.open_logs()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+        step = saved.step if saved else 0
+        self.bar = tqdm(total=self.steps, initial=step, disable=RANK > 0 or not sys.stderr.isatty(), dynamic_ncols=True)
+        self.cleanup.callback(self.bar.close)
+        self.clock = time.perf_counter()
+        return step
+
+    def compare_with_earlier_start(self, saved: SimpleNamespace) -> None:
+        cure = "choose another out_dir, or start again with overwrite=true"
+        data = f"{saved.config['data']} as it was then, and data={self.cfg.data} differs in content or weight"
+        check(saved.data == self.data, f"{self.out_dir} was trained on {data}; restore the data, {cure}")
+        edited, final = saved.source != stable_hash(self.source), self.out_dir / "final" / "config.json"
+        if final.exists() and read_json(final)["nanorecipes"]["step"] == self.steps >= saved.step:
+            check(not edited, f"{self.out_dir} is finished, and {self.script.name} was edited since; {cure}")
+            say(
+                f"{self.out_dir} is finished ({self.steps} steps). To train further, raise steps; to start again, add overwrite=true"
+            )
+            raise SystemExit(0)
+        if edited:
+            say(f"note: {self.script.name} was edited since this run was saved; it goes on with the new code")
+        if saved.steps != self.steps:
+            say(f"note: the length changes from {saved.steps} to {self.steps} steps, which bends the schedule")
+
+    def open_folder(self, own: SimpleNamespace | None) -> None:
+        self.claim_folder()
+        for folder in checkpoints(self.out_dir):
+            if self.cfg.overwrite:
+                discard(folder)
+            elif own and int(folder.name[5:]) > own.step:  # own_state() passed over it
+                folder.rename(folder.with_name(f"damaged_{folder.name}_{uuid.uuid4().hex[:4]}"))
+        if self.cfg.overwrite:
+            discard(self.out_dir / "final")
+            discard(self.out_dir / "tensorboard")
+        record = self.out_dir / "config.json"
+        self.id = read_json(record)["id"] if own and record.exists() else uuid.uuid4().hex[:8]
+        git = ["git", "-C", str(self.script.parent), "rev-parse", "HEAD"]
+        commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() if shutil.which("git") else ""
+        versions = {"python": sys.version.split()[0], "torch": torch.__version__, "numpy": np.__version__}
+        write_json(record, {"config": vars(self.cfg), "versions": versions, "git_commit": commit, "id": self.id})
+        (self.out_dir / "recipe.py").write_text(self.source, encoding="utf-8")
+        self.log_file = self.cleanup.enter_context((self.out_dir / "metrics.jsonl").open("ab", buffering=0))
+        self.log_file.truncate(min(own.metrics_bytes, self.log_file.tell()) if own else 0)  # later rows will come again
+
+    def stopping(self, step: int) -> bool:
+        """True, once the state is saved, if stop_after is reached or any rank has had SIGTERM or Ctrl-C."""
+        stop = any(gather(self.signalled)) or 0 < self.cfg.stop_after <= step
+        if not stop or step == self.steps:
+            return False
+        if step > self.saved_step:
+            self.save(step)
+        say(f"stopped at step {step} of {self.steps}; the same command, without stop_after, goes on from here")
+        return True
+
+    def eval_due(self, step: int) -> bool:
+        return self.cfg.eval_every > 0 and (step % self.cfg.eval_every == 0 or step == self.steps)
+
+    def save_due(self, step: int) -> bool:
+        regular = self.cfg.save_every > 0 and step % self.cfg.save_every == 0
+        return regular or step == self.steps or (self.cfg.keep_best > 0 and self.eval_due(step))
+
+    # Logging
+
+    def open_logs(self) -> None:
+        cfg, self.wandb, self.board = self.cfg, None, None
+        if cfg.tensorboard:
+            writer = need("torch.utils.tensorboard", "plot").SummaryWriter
+            self.board = self.cleanup.enter_context(
+                writer(self.out_dir / "tensorboard", purge_step=self.saved_step + 1)
+            )
+        if cfg.wandb != "off":
+            import wandb
+
+            args = {"project": "nanorecipes", "name": self.out_dir.name, **cfg.wandb_args}
+            start = partial(wandb.init, **args, id=self.id, dir=self.out_dir, config=vars(cfg))
+            try:
+                self.wandb = start(mode=cfg.wandb, resume="allow" if cfg.wandb == "online" else None)
+            except wandb.errors.Error as error:
+                say(f"wandb is not online ({error}); logging offline, for `wandb sync` later")
+                self.wandb = start(mode="offline")
+            self.cleanup.enter_context(self.wandb)  # which marks the run as failed after an error
+            self.wandb.define_metric("*", step_metric="step")  # wandb's own step would drop the rows that are replayed
+
+    def log(self, step: int, row: Json) -> None:
+        if RANK > 0:
+            return
+        self.log_file.write(json.dumps({"step": step, **row}).encode() + b"\n")
+        if self.wandb:
+            self.wandb.log({"step": step, **row})
+        if self.board:
+            for key, value in row.items():
+                self.board.add_scalar(key, value, step)
+
+    def add_losses(self, terms: dict[str, Tensor]) -> None:
+        for key, term in terms.items():
+            self.losses[key] = self.losses.get(key, 0) + term.detach()
+
+    def log_train(self, step: int, grad_norm: Tensor) -> None:
+        """Call after every step. It waits for the device only when a row is due."""
+        due = step % self.cfg.log_every == 0 or step in (1, self.steps)
+        terms = all_sum([{key: term.item() for key, term in self.losses.items()}]) if due else {}
+        window, now = self.window, time.perf_counter()
+        window["steps"] += 1
+        window["seconds"] += now - self.clock
+        self.losses, self.clock = {}, now
+        self.bar.update()
+        if not due:
+            return
+        row = {
+            "loss": sum(terms.values()),
+            **{f"loss_{key}": value for key, value in terms.items() if len(terms) > 1},
+            "lr": self.optimizer.param_groups[0]["lr"],
+            "grad_norm": whole(grad_norm).item(),
+            "step_s": window["seconds"] / window["steps"],
+            "samples_per_s": self.cfg.batch_size * window["steps"] / window["seconds"],
+            "data_wait": window["wait"] / window["seconds"],
+            "peak_memory_mb": peak_memory(self.device) / 1e6,
+        }
+        window.clear()
+        self.check_finite(step, math.isfinite(row["loss"] + row["grad_norm"]))
+        self.log(step, {f"train/{key}": value for key, value in row.items()})
+        self.bar.set_postfix_str(f"loss {row['loss']:.4f}")
+        if self.bar.disable:
+            say(f"step {step}/{self.steps}  loss {row['loss']:.4f}  lr {row['lr']:.2e}  {row['step_s']:.3f} s/step")
+
+    def log_eval(self, step: int, metrics: Json) -> None:
+        self.metrics = metrics
+        self.log(step, metrics)
+        say(f"step {step}  " + "  ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
+        if self.cfg.keep_best:
+            signed = []
+            for name, goal in self.cfg.best_metric.items():  # where sets are named, val/x stands for each val/<set>/x
+                keys = (
+                    [name] if name in metrics else [k for k in metrics if k.endswith("/" + name.removeprefix("val/"))]
+                )
+                check(keys, f"best_metric names {name}, which this run lacks; choose from {', '.join(metrics)}")
+                signed += [metrics[key] if goal == "max" else -metrics[key] for key in keys]
+            self.scores[f"step_{step:08d}"] = sum(signed) / len(signed)
+        self.clock = time.perf_counter()  # rates leave out evaluation and saving
+
+    def report(self, metrics: Json) -> None:
+        say(json.dumps(metrics))
+
+    # Saving
+
+    def check_finite(self, step: int, finite: bool) -> None:
+        cure = f"go on in a new out_dir with resume_from={self.out_dir}" if self.saved_step else "start again"
+        check(finite, f"training became non-finite by step {step}, and that was not saved; {cure} with a lower lr")
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: p.detach() for name, p in self.model.named_parameters() if name not in self.left_out}
+
+    def describe(self, step: int, files: Json) -> Json:
+        """The JSON of a checkpoint and of final/."""
+        return {
+            "format": FORMAT,
+            "method": self.keys.method,
+            "step": step,
+            "steps": self.steps,
+            "config": vars(self.cfg),
+            "assets": self.assets,  # what the recipe needs beside the weights: statistics, vocabulary, base revision
+            "data": self.data,
+            "source": stable_hash(self.source),
+            "scores": self.scores,
+            "metrics_bytes": os.fstat(self.log_file.fileno()).st_size,
+            "left_out": self.left_out,
+            "files": files,  # name: [size, CRC-32]
+        }
+
+    def new_draft(self) -> Path:
+        draft = self.out_dir / "checkpoints" / "next.partial"
+        if RANK == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+        gather(None)
+        return draft
+
+    def save(self, step: int) -> None:
+        """Each rank writes its own rows of the weights and of Adam's moments; then rank 0 names the folder."""
+        tensors, adam_steps = self.tensors(), {}
+        for name, p in self.model.named_parameters():
+            if state := self.optimizer.state.get(p):
+                tensors |= {f"adam/{moment}/{name}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}
+                adam_steps[name] = state["step"].item()
+        parts = {name: local_rows(tensor) for name, tensor in tensors.items()}
+        mine = {f"{name}@{first}": rows for name, (rows, first, writes) in parts.items() if writes and len(rows)}
+        self.check_finite(step, all(gather(all(rows.isfinite().all() for rows in mine.values()))))
+        draft = self.new_draft()
+        written = gather(write_tensors(mine, draft / f"model-{RANK:05d}.safetensors") if mine else {})
+        if RANK == 0:
+            info = self.describe(step, {name: sums for files in written for name, sums in files.items()})
+            info["tensors"] = {name: f"{t.dtype} {list(t.shape)}" for name, t in tensors.items()}
+            info |= {"split": "by rows; a key is name@first_row", "adam_steps": adam_steps}
+            write_json(draft / "config.json", {"nanorecipes": info})
+            os.fsync(self.log_file.fileno())
+            publish(draft, draft.with_name(f"step_{step:08d}"))
+            self.prune()
+        self.saved_step, self.clock = step, time.perf_counter()
+
+    def prune(self) -> None:
+        found = checkpoints(self.out_dir)
+        ranked = sorted((f for f in found if f.name in self.scores), key=lambda f: -self.scores[f.name])
+        for folder in found[: -self.cfg.keep_last]:
+            if folder not in ranked[: self.cfg.keep_best]:
+                discard(folder)
+
+    def finish(self, try_next: str) -> None:
+        """Write final/, gathering one file's worth of tensors at a time, and say how the run went."""
+        tensors = self.tensors()
+        groups: list[list[str]] = [[]]
+        for name, tensor in tensors.items():
+            if groups[-1] and sum(tensors[other].nbytes for other in groups[-1]) + tensor.nbytes > SHARD_BYTES:
+                groups.append([])
+            groups[-1].append(name)
+        draft, files, index = self.new_draft(), {}, {}
+        for number, group in enumerate(groups, 1):
+            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
+            gathered = {name: whole(tensors[name]).cpu() for name in group}
+            if RANK == 0:
+                files |= write_tensors(gathered, draft / file)
+            index |= dict.fromkeys(group, file)
+            del gathered
+        if RANK > 0:
+            return
+        if len(groups) > 1:
+            write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
+        write_json(draft / "config.json", {"nanorecipes": self.describe(self.steps, files)})
+        self.prune()
+        final = self.out_dir / "final"
+        publish(draft, final)
+        if self.wandb and self.cfg.wandb_artifacts:
+            self.wandb.log_artifact(str(final), name=f"final-{self.id}", type="model")
+        self.bar.close()
+        say("\n".join(["", *(f"{key:40} {value:.4g}" for key, value in self.metrics.items())]))
+        command = shlex.join(["python", sys.argv[0], f"init_from={final}"])
+        say(f"The weights are in {final}. Try next:\n  {command} {try_next}")
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def launch(main: Callable[[Config, Run], None], defaults: Json, keys: Keys) -> None:
+    """Run a recipe's main() under python or torchrun, and turn bad input into one message and exit status 2."""
+    script = Path(inspect.getfile(main))
+    if {"-h", "--help"} & set(sys.argv):
+        return say(help_text(script, defaults))
+    store: dist.Store = dist.HashStore() if "RANK" not in os.environ else next(dist.rendezvous("env://"))[0]
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # hide dead ranks' addresses
+    try:
+        with ExitStack() as cleanup:
+            if "RANK" in os.environ:  # NCCL connects at its first use, so a CPU run never touches it
+                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+                dist.init_process_group(backend, store=store, rank=RANK, world_size=WORLD_SIZE)
+            run = Run(script, defaults, keys, cleanup)
+            main(run.cfg, run)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        bad_input = isinstance(error, UserError | OSError)
+        if store.add("failures", 1) == 1:  # the first rank to fail speaks; the others only repeat or follow it
+            print(f"error: {error}" if bad_input else traceback.format_exc(), file=sys.stderr, flush=True)
+            store.set("status", "2" if bad_input else "1")
+        sys.exit(int(store.get("status")))

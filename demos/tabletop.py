@@ -1,0 +1,215 @@
+"""A table seen from above: a suction gripper, coloured objects, a goal, and an instruction that names one object.
+
+    python demos/tabletop.py out/table                   # an episode folder
+    python demos/tabletop.py out/table --lerobot         # a LeRobot v3.0 dataset, two cameras, with video
+
+Everything lies at a random place, and the target is drawn last, so nothing but the instruction tells which it is.
+The table spans -1 to 1. The state is (x, y, holding); an action is (x, y, suction): where to go, and whether to grip.
+"""
+
+import argparse
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+COLOURS = {
+    "red": (230, 50, 40),
+    "green": (40, 200, 70),
+    "blue": (50, 90, 240),
+    "yellow": (240, 220, 40),
+    "purple": (170, 60, 220),
+}
+PHRASES = ["put the {} block on the goal", "move the {} block to the goal", "bring the {} one to the goal"]
+TABLE, GOAL, GRIPPER = (30, 30, 30), (120, 120, 120), (255, 255, 255)
+PIXELS, FPS = 48, 10
+SPEED = 0.16  # the gripper's longest move in one step
+REACH = 0.13  # an object's radius: the gripper must be over it to pick it up
+GOAL_RADIUS = 0.18
+TIME_LIMIT = 60  # the expert takes about 15 steps
+
+
+class Tabletop:
+    """The simulator, with Gymnasium's reset and step. An episode ends when any object is put down on the goal."""
+
+    def __init__(self, objects: int = 3, cameras: tuple[str, ...] = ("top", "wrist")) -> None:
+        self.colours, self.cameras = list(COLOURS)[:objects], cameras
+
+    def reset(self, *, seed: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        rng = np.random.default_rng(seed)
+        places: list[np.ndarray] = []
+        while len(places) < len(self.colours) + 2:
+            place = rng.uniform(-0.8, 0.8, 2)
+            if all(np.linalg.norm(place - other) > 0.4 for other in places):
+                places.append(place)
+        self.gripper, self.goal, self.objects = places[0], places[1], np.array(places[2:])
+        self.target, other = rng.permutation(len(self.colours))[:2]
+        phrase = PHRASES[rng.integers(len(PHRASES))]
+        self.task = phrase.format(self.colours[self.target])
+        self.held: int | None = None
+        self.start, self.path = self.objects.copy(), [self.gripper]
+        return self.observe(), {"wrong_task": phrase.format(self.colours[other])}
+
+    def step(self, action: np.ndarray) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+        self.gripper = np.clip(towards(self.gripper, action[:2]), -1, 1)
+        self.path.append(self.gripper)
+        placed = None
+        if self.held is None:
+            distances = np.linalg.norm(self.objects - self.gripper, axis=1)
+            if action[2] > 0.5 and distances.min() < REACH:
+                self.held = int(distances.argmin())
+        if self.held is not None:
+            self.objects[self.held] = self.gripper
+            if action[2] <= 0.5:
+                placed = self.held if np.linalg.norm(self.gripper - self.goal) < GOAL_RADIUS else None
+                self.held = None
+        success = bool(placed == self.target)
+        return self.observe(), float(success), placed is not None, len(self.path) > TIME_LIMIT, {"success": success}
+
+    def expert(self) -> np.ndarray:
+        """Head for the object, then for the goal; switch the suction on arrival."""
+        holding = self.held == self.target
+        aim = self.goal if holding else self.objects[self.target]
+        arriving = np.linalg.norm(aim - self.gripper) < SPEED / 2
+        return np.array([*towards(self.gripper, aim), arriving != holding], np.float32)
+
+    def observe(self) -> dict[str, Any]:
+        views = {"top": (np.zeros(2), 1.0), "wrist": (self.gripper, 0.5)}
+        state = np.array([*self.gripper, self.held is not None], np.float32)
+        return {"task": self.task, "state": state, **{name: self.picture(*views[name]) for name in self.cameras}}
+
+    def picture(self, centre: np.ndarray, half_width: float) -> np.ndarray:
+        """(PIXELS, PIXELS, 3) uint8. Edges are soft, so that a place shows to a fraction of a pixel."""
+        pixel = 2 * half_width / PIXELS
+        axis = (np.arange(PIXELS) + 0.5) * pixel - half_width
+        image = np.full((PIXELS, PIXELS, 3), TABLE, np.float32)
+        for (x, y), radius, colour in self.discs(self.objects) + [(self.gripper, 0.06, GRIPPER)]:
+            distance = np.hypot(axis[None] + centre[0] - x, axis[:, None] + centre[1] - y)
+            near = distance < radius + pixel / 2
+            cover = np.minimum((radius - distance[near]) / pixel + 0.5, 1)
+            image[near] += cover[:, None] * (colour - image[near])
+        return image.round().astype(np.uint8)
+
+    def discs(self, objects: np.ndarray) -> list[tuple[np.ndarray, float, tuple[int, int, int]]]:
+        blocks = [(place, REACH, COLOURS[name]) for place, name in zip(objects, self.colours, strict=True)]
+        return [(self.goal, GOAL_RADIUS, GOAL), *blocks]
+
+    def svg(self) -> str:
+        """The scene as it began, and the gripper's path so far, from the white dot."""
+        shapes = [f'<rect x="-1" y="-1" width="2" height="2" fill="rgb{TABLE}"/>']
+        for (x, y), radius, colour in self.discs(self.start) + [(self.path[0], 0.04, GRIPPER)]:
+            shapes.append(f'<circle cx="{x:.3f}" cy="{y:.3f}" r="{radius}" fill="rgb{colour}"/>')
+        points = " ".join(f"{x:.3f},{y:.3f}" for x, y in self.path)
+        shapes.append(f'<polyline points="{points}" fill="none" stroke="white" stroke-width="0.02"/>')
+        return f'<svg width="200" height="200" viewBox="-1 -1 2 2">{"".join(shapes)}</svg>'
+
+
+def towards(start: np.ndarray, aim: np.ndarray) -> np.ndarray:
+    return start + (aim - start) * SPEED / max(float(np.linalg.norm(aim - start)), SPEED)
+
+
+def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterable[tuple[str, dict[str, Any]]]:
+    """The instruction and arrays of each episode, on the scenes with seeds 0 to count - 1.
+
+    The executed moves are noisy and the recorded ones are not, so the data also shows how to recover.
+    """
+    env = Tabletop(objects, cameras)
+    for seed in tqdm(range(count), "demonstrations", leave=False, disable=None):
+        rng = np.random.default_rng([seed, 1])
+        observation, _ = env.reset(seed=seed)
+        steps, done = [], False
+        while not done:
+            action = env.expert()
+            steps.append(observation | {"action": action})
+            observation, _, terminated, truncated, _ = env.step(action + [*rng.normal(0, 0.04, 2), 0])
+            done = terminated or truncated
+        yield env.task, {key: np.stack([step[key] for step in steps]) for key in ("state", "action", *cameras)}
+
+
+def write_episodes(folder: Path, count: int, objects: int = 3) -> None:
+    (folder / "episodes").mkdir(parents=True)
+    with (folder / "episodes.jsonl").open("w") as listing:
+        for number, (task, arrays) in enumerate(demonstrations(count, objects, ("top",))):
+            name = f"episodes/{number:05d}.npz"
+            np.savez_compressed(folder / name, **arrays)
+            print(json.dumps({"task": task, "frames": {"top": name}, "fps": FPS}), file=listing)
+
+
+def write_lerobot(folder: Path, count: int, objects: int = 3) -> None:
+    """One table and one video a camera hold all the episodes, as in LeRobot v3.0."""
+    import av
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def place(name: str) -> Path:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return folder / name
+
+    cameras = {name: f"observation.images.{name}" for name in ("top", "wrist")}
+    tasks, episodes = zip(*demonstrations(count, objects, tuple(cameras)), strict=True)
+    texts = sorted(set(tasks))
+    lengths = np.array([len(episode["action"]) for episode in episodes])
+    ends, zeros = lengths.cumsum(), [0] * count
+    frame_index = np.concatenate([np.arange(length) for length in lengths])
+    counters: dict[str, np.ndarray] = {
+        "timestamp": (frame_index / FPS).astype(np.float32),
+        "frame_index": frame_index,
+        "episode_index": np.repeat(np.arange(count), lengths),
+        "index": np.arange(ends[-1]),
+        "task_index": np.repeat([texts.index(task) for task in tasks], lengths),
+    }
+    features: dict[str, Any] = {k: {"dtype": str(v.dtype), "shape": [1], "names": None} for k, v in counters.items()}
+    columns = {}
+    for key, name, last in (("observation.state", "state", "holding"), ("action", "action", "suction")):
+        columns[key] = [row for episode in episodes for row in episode[name]]
+        features[key] = {"dtype": "float32", "shape": [3], "names": ["x", "y", last]}
+    pq.write_table(pa.table(columns | counters), place("data/chunk-000/file-000.parquet"))
+
+    table = {"episode_index": range(count), "tasks": [[task] for task in tasks], "length": lengths}
+    table |= {"data/chunk_index": zeros, "data/file_index": zeros}
+    table |= {"dataset_from_index": ends - lengths, "dataset_to_index": ends}
+    for name, key in cameras.items():
+        features[key] = {"dtype": "video", "shape": [PIXELS, PIXELS, 3], "names": ["height", "width", "channel"]}
+        table |= {f"videos/{key}/chunk_index": zeros, f"videos/{key}/file_index": zeros}
+        table |= {f"videos/{key}/from_timestamp": (ends - lengths) / FPS, f"videos/{key}/to_timestamp": ends / FPS}
+        with av.open(place(f"videos/{key}/chunk-000/file-000.mp4"), "w") as video:
+            # Full colour resolution: at 48 pixels, 4:2:0 would make the videos unlike what the simulator shows.
+            stream = video.add_stream("libx264", FPS, {"crf": "10", "g": "2"})
+            stream.width, stream.height, stream.pix_fmt = PIXELS, PIXELS, "yuv444p"
+            for image in (image for episode in episodes for image in episode[name]):
+                video.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
+            video.mux(stream.encode())
+    pq.write_table(pa.table(table), place("meta/episodes/chunk-000/file-000.parquet"))
+    pq.write_table(pa.table({"task_index": range(len(texts)), "task": texts}), place("meta/tasks.parquet"))
+    info = {
+        "codebase_version": "v3.0",
+        "robot_type": "tabletop",
+        "fps": FPS,
+        "total_episodes": count,
+        "total_frames": int(ends[-1]),
+        "total_tasks": len(texts),
+        "chunks_size": 1000,
+        "splits": {"train": f"0:{count}"},
+        "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+        "features": features,
+    }
+    place("meta/info.json").write_text(json.dumps(info, indent=1))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a new folder to write")
+    parser.add_argument("--episodes", type=int, default=3000)
+    parser.add_argument("--objects", type=int, default=3, choices=range(3, len(COLOURS) + 1))
+    parser.add_argument("--lerobot", action="store_true", help="write LeRobot v3.0; needs the data extra")
+    args = parser.parse_args()
+    if args.folder.exists() or args.episodes < 1:
+        parser.error("name a folder that does not exist yet, and at least one episode")
+    try:
+        (write_lerobot if args.lerobot else write_episodes)(args.folder, args.episodes, args.objects)
+    except ImportError as error:
+        parser.error(f'{error}. In the nanorecipes folder, run: pip install -e ".[data]"')

@@ -1,0 +1,1267 @@
+"""A vision-language-action model, after VITRA (Li et al. 2025, arXiv:2510.21571).
+
+A vision-language backbone reads the cameras and the instruction and sums them up in one "cognition" token, z. A small
+diffusion transformer (DiT) turns noise into the robot's next T actions, given z and the robot's state.
+
+    images -> tower -> | image tokens | instruction | field of view | cognition | -> decoder -> z
+                                              | z | state | T noisy actions | -> causal DiT -> T actions
+
+Objective: noise a recorded chunk a to x = sqrt(alpha_bar_t) a + sqrt(1 - alpha_bar_t) noise, for a random t, and
+minimise the squared error of the DiT's guess of a (or of the noise) on the entries that the robot really has.
+
+    torchrun recipes/vla.py                                   # the tabletop demo, minutes on a CPU
+    torchrun recipes/vla.py data=path/to/lerobot_dataset      # your robot
+    torchrun --nproc_per_node=gpu recipes/vla.py configs/vla_smolvlm.py data=path/to/lerobot_dataset
+    python recipes/vla.py mode=predict init_from=out/vla input=observation.npz
+
+Departures from the paper: robot data in place of human hands; several cameras; statistics for each robot and each step
+of the chunk; and, by default, a tiny backbone that predicts the clean actions. configs/vla_paligemma.py has the
+paper's settings.
+
+Shapes: B batch, C cameras, P pixels a side, L tokens, D backbone width, T chunk length, A action size, S state size,
+R noisy copies of each chunk, W head width, N frames.
+"""
+
+import html
+import importlib
+import json
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
+import common
+from common import Batch, Config, Json, UserError, check
+
+config = {
+    # Data
+    "data": "demo",  # demo, an episode folder, a LeRobot dataset, or {path: repeats per epoch}
+    "val_data": "",  # a path or {name: path}; by default a tenth of the episodes, 50 at most, is held out
+    "max_samples": 0,  # use only the first N frames of each training set; 0: all
+    "val_max_samples": 0,  # the same for each validation set
+    "demo_episodes": 3000,  # the size of data=demo
+    "cameras": [],  # which cameras, in order; by default all
+    "state_keys": [],  # columns or arrays to join into the state; by default observation.state or state
+    "action_keys": [],  # the same for the action; by default action, or else every action.*
+    "relative": "auto",  # actions relative to the state, the previous step, or none; auto: state, if they are alike
+    "relative_dims": [],  # names or numbers of the dimensions that are relative; by default all
+    "min_std": 0.01,  # a floor for each standard deviation, in the robot's units, for dimensions that barely move
+    "crop": 0.0,  # cut up to this share off each image's side, at random
+    "jitter": 0.0,  # change brightness, contrast and saturation by up to this share
+    "mirror": {},  # what each dimension is in a mirror: {'state': ['-x', 'y'], 'action': [...], 'cameras': [...]}
+    "state_noise": 0.0,  # noise on the normalised state, against learning a few episodes by heart
+    "state_dropout": 0.0,  # chance of hiding the state
+    "instruction_dropout": 0.0,  # chance of a blank instruction
+    # Model
+    "backbone": "tiny",  # tiny (from scratch), or a SmolVLM or PaliGemma 2 by hub name or folder
+    "image_size": 48,  # P: frames are resized to this square
+    "patch_size": 8,  # of the tiny backbone
+    "width": 64,  # D, of the tiny backbone
+    "layers": 2,  # of the tiny backbone's decoder; its tower has one
+    "fov": [],  # [horizontal, vertical] degrees, for episodes that give none; setting it adds the field-of-view token
+    "head_width": 64,  # W
+    "head_layers": 2,  # DiT blocks
+    "head_heads": 4,  # attention heads in each
+    "chunk": 8,  # T
+    "action_dim": 32,  # A: actions are padded to this, or to the widest robot's
+    "state_dim": 32,  # S: the same for the state
+    "target": "action",  # what the head predicts: action or noise
+    "lora_rank": 0,  # above 0: freeze the decoder and train adapters of this rank on its linear layers
+    "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
+    # Training
+    "steps": 3000,  # optimizer steps
+    "epochs": 0.0,  # or passes over the data; the one set later wins
+    "batch_size": 64,  # samples in one optimizer step, over all processes
+    "lr": 2e-3,  # peak rate of the backbone
+    "head_lr": 0.0,  # peak rate of the head and the two new tokens; 0: the same as lr
+    "min_lr_ratio": 0.02,  # where the schedule ends, as a share of the peak
+    "warmup_steps": 0.03,  # steps, or below 1 a share of the run
+    "schedule": "cosine",  # cosine, linear or constant
+    "weight_decay": 0.01,  # on matrices only
+    "betas": [0.9, 0.95],  # AdamW's
+    "grad_clip": 1.0,  # the largest gradient norm; 0: no clipping
+    "seed": 0,  # for the weights, the sample order and all noise
+    "freeze_steps": 0,  # hold the backbone still for this many steps, while the new head settles
+    "freeze_vision": False,  # never train the vision tower
+    "diffusion_repeats": 2,  # R: the backbone runs once for R draws of noise
+    "cognition_dropout": 0.1,  # chance of replacing z with a learned null vector, which guidance needs
+    # Evaluation and use
+    "eval_every": 1500,  # steps between evaluations, which also run first and last; 0: none
+    "best_metric": {"val/action_mse": "min"},  # what keep_best goes by
+    "guidance": 1.0,  # 1: plain sampling; above 1: push away from the guess made without z
+    "ddim_steps": 10,  # denoising steps for one chunk
+    "execute": 2,  # actions of a chunk that are carried out before the next is sampled
+    "env": "",  # module:factory of a simulator for closed-loop scores; data=demo brings its own
+    "eval_scenes": 100,  # closed-loop episodes, each run with the right and with a wrong instruction
+    "robot": 0,  # which robot of a mixture env, or a lone observation, belongs to
+    **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
+}
+KEYS = common.Keys(
+    method="vla",
+    model="""cameras state_keys action_keys relative relative_dims min_std backbone image_size patch_size width layers
+        fov head_width head_layers head_heads chunk action_dim state_dim target lora_rank lora_alpha guidance
+        ddim_steps execute demo_episodes""".split(),
+    free="guidance ddim_steps execute env eval_scenes robot cameras state_keys action_keys demo_episodes".split(),
+    rules={
+        "relative": common.one_of("auto", "state", "previous", "none"),
+        "target": common.one_of("action", "noise"),
+        "fov": (lambda v: not v or (len(v) == 2 and all(0 < angle < 180 for angle in v)), "two angles in degrees"),
+        "ddim_steps": (lambda v: 1 <= v <= 100, "from 1 to 100"),
+        "crop": (lambda v: v < 0.9, "below 0.9"),
+        "width": (lambda v: v > 0 and v % 16 == 0, "a multiple of 16"),
+        "mirror": (
+            lambda v: (
+                not v or (set(v) - {"cameras"} == {"state", "action"} and all(type(x) is list for x in v.values()))
+            ),
+            "like {'state': ['-x', 'y'], 'action': ['-x', 'y']}, with 'cameras' if they swap",
+        ),
+        **dict.fromkeys(["cameras", "state_keys", "action_keys"], (lambda v: all(type(x) is str for x in v), "names")),
+        **dict.fromkeys("jitter state_dropout instruction_dropout cognition_dropout".split(), common.FRACTION),
+        **dict.fromkeys("demo_episodes min_std image_size patch_size layers head_width".split(), common.POSITIVE),
+        **dict.fromkeys("head_layers head_heads chunk diffusion_repeats execute".split(), common.POSITIVE),
+    },
+)
+
+# ------------------------------------------------------------------------------------------------------ data: on disk
+
+
+@dataclass
+class Episode:
+    """What a reader yields. To add a data format, write a generator of these."""
+
+    source: str  # for messages
+    group: str  # episodes of one group stay on one side of the held-out split
+    tasks: list[str]  # the instruction at each frame
+    state: np.ndarray  # (N, S)
+    action: np.ndarray  # (N, A)
+    frames: dict[str, Iterable[np.ndarray]]  # camera: N images of (height, width, 3) uint8
+    fps: float | None = None
+    state_names: list[str] | None = None
+    action_names: list[str] | None = None
+    action_mask: np.ndarray | None = None  # (N, A): 0 where a dimension was not tracked
+    fov: list[float] | None = None
+
+
+def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
+    """Each row with its place, for messages. Blank lines and a title above the rows are passed over."""
+    with common.reading(path):
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    first = next((i for i, line in enumerate(lines) if "{" in line or line.rstrip().endswith("}")), None)
+    check(first is not None, f"{path} has no rows; it needs one JSON object a line")
+    for number, line in islice(enumerate(lines, 1), first, None):
+        if line.strip():
+            with common.reading(f"{path} line {number} as one JSON object"):
+                row = {key.strip().lower(): value for key, value in json.loads(line).items()}
+            yield f"{path} line {number}", row
+
+
+def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
+    """The frames from `start` seconds on."""
+    with common.reading(path), common.need("av", "data").open(str(path)) as video:
+        stream = video.streams.video[0]
+        stream.thread_type = "AUTO"
+        if start:
+            video.seek(int(start / stream.time_base), stream=stream)  # to the keyframe before
+        for frame in video.decode(stream):
+            if not start or frame.time >= start - 0.5 / stream.average_rate:
+                yield frame.to_ndarray(format="rgb24")
+
+
+def choose(wanted: list[str], available: Iterable[str], key: str, where: Any) -> list[str]:
+    names = list(available)
+    check(
+        wanted and set(wanted) <= set(names), f"{where} has {names}, not {wanted or 'the usual names'}; set {key}=[...]"
+    )
+    return wanted
+
+
+def columns(arrays: Iterable[Any]) -> np.ndarray:
+    """Join arrays over time side by side: (N, total width)."""
+    return np.concatenate([np.asarray(a, np.float32).reshape(len(a), -1) for a in arrays], axis=1)
+
+
+def read_episode_folder(listing: Path, cfg: Config) -> Iterator[Episode]:
+    for where, row in read_jsonl(listing):
+        check(isinstance(row.get("task"), str) and row.get("frames"), f'{where} needs a "task" and its "frames"')
+        with common.reading(where):
+            files = row["frames"] if isinstance(row["frames"], dict) else {"frames": row["frames"]}
+            cameras = choose(cfg.cameras or sorted(files), files, "cameras", where)
+            name = row.get("arrays") or files[cameras[0]]
+            check(name.lower().endswith(".npz"), f'{where} needs "arrays": an .npz with the state and the action')
+            arrays = dict(np.load(listing.parent / name))
+            frames: dict[str, Iterable[np.ndarray]] = {}
+            for camera in cameras:
+                path = listing.parent / files[camera]
+                if path.suffix.lower() == ".npz":
+                    held = arrays if files[camera] == name else np.load(path)
+                    frames[camera] = held[camera if camera in held else "frames"]
+                else:
+                    frames[camera] = read_video(path)
+            state = columns(arrays[k] for k in choose(cfg.state_keys or ["state"], arrays, "state_keys", where))
+            action = columns(arrays[k] for k in choose(cfg.action_keys or ["action"], arrays, "action_keys", where))
+        yield Episode(
+            source=f"{where} ({name})",
+            group=str(row.get("episode", name)),
+            tasks=[row["task"]] * len(action),
+            state=state,
+            action=action,
+            frames=frames,
+            fps=row.get("fps"),
+            state_names=row.get("state_names"),
+            action_names=row.get("action_names"),
+            action_mask=arrays.get("action_mask"),
+            fov=row.get("fov"),
+        )
+
+
+def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
+    """LeRobot v2.0, v2.1 and v3.0. Totals, splits, timestamps and statistics are often stale, so none is used."""
+    parquet, compute = common.need("pyarrow.parquet", "data"), common.need("pyarrow.compute", "data")
+    info = common.read_json(root / "meta/info.json")
+    features, v3 = info["features"], (root / "meta/episodes").is_dir()
+
+    def read_table(path: Path) -> Any:
+        with common.reading(path):
+            return parquet.read_table(path)
+
+    def find(template: str, row: Json, prefix: str, camera: str = "") -> Path:
+        """Fill in a path. Datasets differ in what they call the fields, and some leave out the file numbers."""
+        episode = row["episode_index"]
+        chunk = row.get(f"{prefix}/chunk_index", episode // info.get("chunks_size", 1000))
+        values = {"key": camera, "chunk": chunk, "episode": episode, "file": row.get(f"{prefix}/file_index", episode)}
+        fields = re.findall(r"{(\w+)", template)
+        return root / template.format(**{f: next((v for k, v in values.items() if k in f), camera) for f in fields})
+
+    def family(key: str) -> list[str]:
+        return [key] if key in features else [k for k in features if k.startswith(key + ".")]
+
+    def joint_names(keys: list[str]) -> list[str]:
+        listed = [features[key].get("names") or [key] for key in keys]  # a list, a nested list, or {"motors": list}
+        return [str(n) for names in listed for n in np.ravel(list(names.values()) if type(names) is dict else names)]
+
+    if v3:
+        rows = [row for path in sorted(root.glob("meta/episodes/*/*.parquet")) for row in read_table(path).to_pylist()]
+        tasks = read_table(root / "meta/tasks.parquet").to_pylist()
+    else:
+        rows = [row for _, row in read_jsonl(root / "meta/episodes.jsonl")]
+        tasks = [row for _, row in read_jsonl(root / "meta/tasks.jsonl")]
+    texts = {task["task_index"]: task.get("task", task.get("__index_level_0__")) for task in tasks}
+    state_keys = choose(cfg.state_keys or family("observation.state"), features, "state_keys", root)
+    action_keys = choose(cfg.action_keys or family("action"), features, "action_keys", root)
+    declared = {
+        k.removeprefix("observation.images."): k for k in features if features[k]["dtype"] in ("video", "image")
+    }
+    cameras = [name.removeprefix("observation.images.") for name in cfg.cameras]
+    for name, key in sorted(declared.items()) if not cameras else []:
+        if features[key]["dtype"] == "image" or any(
+            find(info["video_path"], r, f"videos/{key}", key).exists() for r in rows
+        ):
+            cameras.append(name)
+        else:
+            common.say(f"{root}: camera {name} is declared but has no files, so it is left out")
+    check(cameras, f"{root} has no camera with files ({list(declared)} declared); download its videos too")
+    choose(cameras, declared, "cameras", root)
+
+    data_file = lru_cache(maxsize=1)(read_table)  # in v3.0, many episodes share one
+    for row in rows:
+        number, table = row["episode_index"], data_file(find(info["data_path"], row, "data"))
+        if v3:
+            table = table.filter(compute.field("episode_index") == number)
+        frames: dict[str, Iterable[np.ndarray]] = {}
+        for name in cameras:
+            key = declared[name]
+            if features[key]["dtype"] == "image":
+                image, buffer = common.need("PIL.Image", "data"), common.need("pyarrow", "data").BufferReader
+                files = [buffer(c["bytes"]) if c["bytes"] else root / c["path"] for c in table[key].to_pylist()]
+                frames[name] = (np.array(image.open(file).convert("RGB")) for file in files)
+            else:  # each camera has its own file and its own offset in it
+                path, start = (
+                    find(info["video_path"], row, f"videos/{key}", key),
+                    row.get(f"videos/{key}/from_timestamp"),
+                )
+                frames[name] = islice(read_video(path, start or 0.0), len(table))
+        indices = table["task_index"].to_pylist() if "task_index" in table.column_names else [None] * len(table)
+        check(len(table), f"{root}: episode {number} is listed but has no rows; take it off the list")
+        yield Episode(
+            source=f"{root} episode {number}",
+            group=str(number),
+            tasks=[texts.get(index) or (row.get("tasks") or [""])[0] or "" for index in indices],
+            state=columns(table[key].to_pylist() for key in state_keys),
+            action=columns(table[key].to_pylist() for key in action_keys),
+            frames=frames,
+            fps=info.get("fps"),
+            state_names=joint_names(state_keys),
+            action_names=joint_names(action_keys),
+        )
+
+
+def resize(image: np.ndarray, size: int) -> np.ndarray:
+    """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
+    if image.shape[:2] == (size, size):
+        return image
+    pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
+    return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def write_cache(episodes: Iterable[Episode], size: int, folder: Path) -> None:
+    """Decode everything once, into flat arrays that can be memory-mapped. An untracked action is stored as NaN."""
+    index: Json = {"episodes": [], "tasks": {}}
+    with (
+        (folder / "images").open("wb") as images,
+        (folder / "state").open("wb") as states,
+        (folder / "action").open("wb") as actions,
+        (folder / "task").open("wb") as tasks,
+    ):
+        for e in common.progress(episodes, "reading episodes"):
+            layout: Json = {"fps": e.fps, "cameras": list(e.frames)}
+            for key, names, array in (("state", e.state_names, e.state), ("action", e.action_names, e.action)):
+                named = names and len(set(names)) == len(names) == array.shape[1]
+                layout[f"{key}_names"] = names if named else [str(i) for i in range(array.shape[1])]
+            changed = common.differences(index.setdefault("layout", layout), layout, layout)
+            check(not changed, f"{e.source} is unlike the first episode ({changed}); give each robot its own folder")
+            count = 0
+            with common.reading(e.source):
+                action = e.action if e.action_mask is None else np.where(e.action_mask, e.action, 0)
+                check(np.isfinite(action).all() and np.isfinite(e.state).all(), f"{e.source} has NaN or inf; mend it")
+                actions.write((action if e.action_mask is None else np.where(e.action_mask, action, np.nan)).tobytes())
+                for views in zip(*e.frames.values(), strict=True):
+                    rgb = all(view.dtype == np.uint8 and view.shape[2:] == (3,) for view in views)
+                    check(rgb, f"{e.source}: frames must be uint8, of shape (frames, height, width, 3)")
+                    images.write(np.stack([resize(view, size) for view in views]).tobytes())
+                    count += 1
+            lengths = f"{count} frames, {len(e.state)} states and {len(e.action)} actions"
+            check(count == len(e.state) == len(e.action), f"{e.source} has {lengths}; they must be equally many")
+            check(not e.fov or KEYS.rules["fov"][0](e.fov), f"{e.source}: fov must be two angles in degrees")
+            states.write(e.state.tobytes())
+            tasks.write(
+                np.int32([index["tasks"].setdefault(t.strip(), len(index["tasks"])) for t in e.tasks]).tobytes()
+            )
+            index["episodes"].append({"length": count, "group": e.group, "fov": e.fov})
+    check(index["episodes"], "the dataset lists no episodes; name one that does")
+    common.write_json(folder / "index.json", index)
+
+
+def tabletop() -> Any:
+    check(
+        Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/tabletop.py beside common.py; copy it"
+    )
+    return importlib.import_module("demos.tabletop")
+
+
+def cache_of(name: str, cfg: Config) -> Path:
+    path = Path(name).expanduser()
+    if name == "demo":
+        write = partial(tabletop().write_episodes, count=cfg.demo_episodes)
+        path = common.cached(cfg, "tabletop", [Path(tabletop().__file__)], cfg.demo_episodes, write)
+    listing = path if path.is_file() else path / "episodes.jsonl"
+    if (path / "meta/info.json").is_file():
+        episodes = read_lerobot(path, cfg)
+        files = sorted(file for part in path.iterdir() if part.name[0] != "." for file in part.glob("**/*.*"))
+    else:
+        check(listing.is_file(), f"{path} has neither episodes.jsonl nor LeRobot's meta/info.json; see docs/vla.md")
+        episodes, files = read_episode_folder(listing, cfg), [listing]
+        for where, row in read_jsonl(listing):
+            frames = row.get("frames")
+            for file in filter(None, [*(frames.values() if isinstance(frames, dict) else [frames]), row.get("arrays")]):
+                files.append(listing.parent / str(file))
+                check(files[-1].is_file(), f"{where}: {files[-1]} does not exist; paths start at the list's folder")
+    settings = [cfg.image_size, cfg.cameras, cfg.state_keys, cfg.action_keys]
+    with common.reading(path):
+        return common.cached(cfg, "vla", files, settings, partial(write_cache, episodes, cfg.image_size))
+
+
+# ------------------------------------------------------------------------------------------------------- data: samples
+
+
+class Frames:
+    """Some episodes of one cache. An index is a frame; a sample is what the robot saw there and did next."""
+
+    robot: "Robot"  # both are set once the statistics and the vocabulary are known
+    observe: Callable[..., Json]
+
+    def __init__(self, folder: Path, cfg: Config, part: str, limit: int) -> None:
+        index = common.read_json(folder / "index.json")
+        self.folder, self.cfg, self.training = folder, cfg, part == "train"
+        self.layout, self.episodes, self.tasks = index["layout"], index["episodes"], list(index["tasks"])
+        self.fingerprint = (folder / "fingerprint").read_text()
+        lengths = np.array([episode["length"] for episode in self.episodes])
+        self.ends = lengths.cumsum()
+        groups = sorted({episode["group"] for episode in self.episodes}, key=common.stable_hash)
+        held_out = set(groups[: min(math.ceil(len(groups) / 10), 50, len(groups) - 1)] if not cfg.val_data else [])
+        wanted = [part == "all" or (episode["group"] in held_out) != self.training for episode in self.episodes]
+        self.rows = np.flatnonzero(np.repeat(wanted, lengths))[: limit or None]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def array(self, name: str) -> np.ndarray:
+        return mapped(self.folder / name, int(self.ends[-1]), {"images": "u1", "task": "i4"}.get(name, "f4"))
+
+    def chunks(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The states (N, S) at these frames, and the next T actions (N, T, A), NaN past the episode's end."""
+        steps = rows[:, None] + np.arange(self.cfg.chunk)
+        inside = steps < self.ends[np.searchsorted(self.ends, rows, side="right"), None]
+        actions = self.array("action")[np.where(inside, steps, 0)]
+        return self.array("state")[rows], np.where(inside[..., None], actions, np.nan)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Json:
+        cfg, row = self.cfg, self.rows[index]
+        (state,), (actions,) = self.chunks(row[None])
+        images = self.array("images")[row].reshape(-1, cfg.image_size, cfg.image_size, 3)
+        task = self.tasks[self.array("task")[row, 0]]
+        fov = self.episodes[np.searchsorted(self.ends, row, side="right")]["fov"] or cfg.fov
+        if not self.training:
+            return self.observe(images, task, state, fov, rng) | {"actions": actions}
+        if cfg.mirror and rng.random() < 0.5:
+            state, actions = (mirrored(x, key, self.layout, cfg) for x, key in ((state, "state"), (actions, "action")))
+            images = images[dimensions(cfg.mirror.get("cameras", []), self.layout["cameras"], "mirror"), :, ::-1]
+            task = re.sub(r"(?i)\b(left|right)", lambda word: "left" if len(word[0]) == 5 else "right", task)
+        if cfg.crop or cfg.jitter:
+            images, fov = augment(images, fov, cfg, rng)
+        sample = self.observe(images, "" if rng.random() < cfg.instruction_dropout else task, state, fov, rng)
+        sample["state"] += rng.normal(0, cfg.state_noise, sample["state"].shape)
+        if rng.random() < cfg.state_dropout:
+            sample["state_mask"][:] = 0
+        target = padded(self.robot.encode(state, actions), sample["action_mask"].shape[-1], np.nan)
+        return sample | {
+            "action": np.nan_to_num(target),  # (T, A)
+            "action_mask": np.isfinite(target),
+            "noise": rng.standard_normal((cfg.diffusion_repeats, *target.shape), np.float32),
+            "t": rng.integers(len(ALPHA_BAR), size=cfg.diffusion_repeats),
+            "drop_z": rng.random(cfg.diffusion_repeats) < cfg.cognition_dropout,
+        }
+
+
+@lru_cache
+def mapped(path: Path, rows: int, dtype: str) -> np.ndarray:
+    """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
+    return np.asarray(np.memmap(path, dtype, mode="r")).reshape(rows, -1)
+
+
+def padded(x: np.ndarray, width: int, value: float = 0.0) -> np.ndarray:
+    out = np.full((*x.shape[:-1], width), value, np.float32)
+    out[..., : x.shape[-1]] = x
+    return out
+
+
+def dimensions(wanted: list[Any], names: list[str], key: str) -> list[int]:
+    """The places of dimensions given by name or by number; all of them for an empty list."""
+    places = {str(i): i for i in range(len(names))} | {name: i for i, name in enumerate(names)}
+    unknown = [name for name in wanted if str(name) not in places]
+    check(not unknown, f"{key} names {unknown}, which the data lacks; use numbers from 0, or some of {names}")
+    return [places[str(name)] for name in wanted or names]
+
+
+def mirrored(x: np.ndarray, key: str, layout: Json, cfg: Config) -> np.ndarray:
+    entries = [str(entry) for entry in cfg.mirror[key]]
+    check(len(entries) == x.shape[-1], f"mirror needs one entry for each of the {x.shape[-1]} {key} dimensions")
+    order = dimensions([entry.removeprefix("-") for entry in entries], layout[f"{key}_names"], "mirror")
+    return x[..., order] * np.float32([-1 if entry.startswith("-") else 1 for entry in entries])
+
+
+def augment(images: np.ndarray, fov: list[float], cfg: Config, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+    """Crop and colour jitter for (C, P, P, 3). Hue stays, since instructions name colours."""
+    size = images.shape[1]
+    side = math.ceil(size * (1 - cfg.crop * rng.random()))
+    top, left = rng.integers(size - side + 1, size=2)
+    x = np.stack([resize(image[top : top + side, left : left + side], size) for image in images]).astype(np.float32)
+    brightness, contrast, saturation = (1 + rng.uniform(-cfg.jitter, cfg.jitter, 3)).tolist()
+    grey = x @ np.float32([[0.299], [0.587], [0.114]])
+    x = brightness * (grey.mean() + contrast * (grey - grey.mean() + saturation * (x - grey)))
+    narrowed = np.degrees(2 * np.arctan(np.tan(np.radians(fov) / 2) * side / size))
+    return x.clip(0, 255).round().astype(np.uint8), narrowed
+
+
+class Robot:
+    """Turns one robot's units into the model's and back. `info` is its layout and statistics, as final/ stores them."""
+
+    def __init__(self, info: Json) -> None:
+        self.info, self.dims = info, info["relative_dims"]
+        self.stats = {key: np.array(value, np.float32) for key, value in info["stats"].items()}
+
+    def relative(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """(..., S) and (..., T, A) -> (..., T, A). The step before the first is the state."""
+        reference, out = state[..., None, self.dims], actions.copy()
+        if self.info["relative"] == "previous":
+            reference = np.concatenate([reference, actions[..., :-1, self.dims]], axis=-2)
+        out[..., self.dims] -= reference
+        return out
+
+    def encode(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return (self.relative(state, actions) - self.stats["target_mean"]) / self.stats["target_std"]
+
+    def decode(self, state: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """The inverse of encode, for (..., T, A) with padding."""
+        out = target[..., : len(self.info["action_names"])] * self.stats["target_std"] + self.stats["target_mean"]
+        if self.info["relative"] == "previous":
+            out[..., self.dims] = out[..., self.dims].cumsum(axis=-2)
+        out[..., self.dims] += state[..., None, self.dims]
+        return out
+
+
+def measure_robot(sets: list[Frames], cfg: Config) -> Json:
+    """Statistics of training sets that share a layout, from up to 20,000 evenly spaced frames of each."""
+    layout = sets[0].layout
+    parts = [frames.chunks(frames.rows[:: math.ceil(len(frames) / 20_000)]) for frames in sets]
+    state, actions = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    check(np.isfinite(actions).any(), f"every action in {cfg.data} is masked; there is nothing to learn")
+    if cfg.mirror:
+        state = np.concatenate([state, mirrored(state, "state", layout, cfg)])
+        actions = np.concatenate([actions, mirrored(actions, "action", layout, cfg)])
+    now = np.ma.masked_invalid(actions[:, 0])
+    # The two have one layout if the state says more about the action than the mean action does.
+    alike = state.shape == now.shape and bool(((now - state) ** 2).mean() < now.var(axis=0).mean())
+    relative = cfg.relative if cfg.relative != "auto" else "state" if alike or cfg.relative_dims else "none"
+    dims = dimensions(cfg.relative_dims, layout["action_names"], "relative_dims") if relative != "none" else []
+    check(
+        all(d < state.shape[1] for d in dims), "a relative action needs a state at its place; name fewer relative_dims"
+    )
+    info = layout | {"alike": alike, "relative": relative, "relative_dims": dims, "stats": {}}
+    for key, values in {"state": state, "action": now, "target": Robot(info).relative(state, actions)}.items():
+        known = np.ma.masked_invalid(values).astype(np.float64)
+        info["stats"][f"{key}_mean"] = known.mean(axis=0).filled(0).tolist()
+        info["stats"][f"{key}_std"] = known.std(axis=0).filled(1).clip(cfg.min_std).tolist()
+    return info
+
+
+IMAGE, FOV, COGNITION, PAD = -1, -2, -3, -4  # places in the sequence that hold no word
+TINY_VOCABULARY = 1024
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+class Observer:
+    """Turns what a robot sees into the model's input, in the same way for training, evaluation and use."""
+
+    def __init__(self, cfg: Config, assets: Json, robot: Robot) -> None:
+        self.cfg, self.assets, self.robot, arch = cfg, assets, robot, Config(**assets["architecture"])
+        self.family, image = arch.family, [IMAGE] * (cfg.image_size // arch.patch // arch.shuffle) ** 2
+        self.prompts: dict[str, list[int]] = {}
+        if self.family == "tiny":
+            self.vocabulary = {word: number for number, word in enumerate(assets["words"], 1)}  # 0: unknown
+            self.before, self.after = image * assets["cameras"], []
+            return
+        path = common.find_model(cfg.backbone, assets["revision"])[0] / "tokenizer.json"
+        with common.reading(path):
+            self.tokenizer = common.need("tokenizers", "hub").Tokenizer.from_file(str(path))
+        if self.family == "paligemma":
+            self.before, self.after = image * assets["cameras"] + self.encode("<bos>", True), self.encode("\n")
+        else:
+            image = self.encode("<fake_token_around_image><global-img>", True) + image
+            image += self.encode("<fake_token_around_image>", True)
+            self.before = self.encode("<|im_start|>User:", True) + image * assets["cameras"]
+            self.after = self.encode("<end_of_utterance>\nAssistant:", True)
+
+    def encode(self, text: str, control_tokens: bool = False) -> list[int]:
+        if self.family == "tiny":
+            return [self.vocabulary.get(word, 0) for word in words(text)]
+        self.tokenizer.encode_special_tokens = not control_tokens  # "<image>" in an instruction is only text
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def __call__(self, images: np.ndarray, task: str, state: np.ndarray, fov: Any, rng: np.random.Generator) -> Json:
+        cfg, assets, stats = self.cfg, self.assets, self.robot.stats
+        if task not in self.prompts:
+            self.prompts[task] = self.before + self.encode(task) + self.after + [FOV] * bool(cfg.fov) + [COGNITION]
+        black = np.zeros((assets["cameras"] - len(images), *images.shape[1:]), np.uint8)  # cameras this robot lacks
+        # Clipped, because new episodes leave the range of the old ones.
+        normalised = ((state - stats["state_mean"]) / stats["state_std"]).clip(-3, 3)
+        return {
+            "images": np.concatenate([images, black]),  # (C, P, P, 3) uint8
+            "ids": self.prompts[task],  # (L,)
+            "fov": np.radians(fov if cfg.fov else [0, 0], dtype=np.float32),
+            "state": padded(normalised, assets["state_dim"]),
+            "state_mask": padded(np.ones_like(state), assets["state_dim"]),
+            "action_mask": padded(np.ones_like(stats["target_std"]), assets["action_dim"]),  # (T, A)
+            "noise": rng.standard_normal((cfg.chunk, assets["action_dim"]), np.float32),
+            "raw_state": state,
+        }
+
+
+def collate(samples: list[Json]) -> Batch:
+    keys = [key for key in samples[0] if key not in ("ids", "raw_state", "actions")]
+    batch: Batch = {key: torch.from_numpy(np.stack([sample[key] for sample in samples])) for key in keys}
+    longest = max(len(sample["ids"]) for sample in samples)
+    batch["ids"] = torch.tensor([sample["ids"] + [PAD] * (longest - len(sample["ids"])) for sample in samples])
+    return batch | {"counts": {"diffusion": int(batch["action_mask"].sum())}}
+
+
+def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Frames], Json]:
+    """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
+    training = cfg.mode in ("train", "prepare")
+    check(training or run.saved, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
+    assets = dict(run.saved.assets) if run.saved else describe_backbone(cfg)
+    if cfg.mode == "predict":
+        return [], {}, assets
+    caches = {path: cache_of(path, cfg) for path in common.sources(cfg.data) if training or not cfg.val_data}
+    train_sets = [Frames(folder, cfg, "train", cfg.max_samples) for folder in caches.values() if training]
+    val_sets = {
+        name: Frames(cache_of(path, cfg), cfg, "all", cfg.val_max_samples)
+        for name, path in common.val_sources(cfg.val_data).items()
+    }
+    for name, folder in zip(common.set_names(list(caches)), caches.values(), strict=True):
+        if not cfg.val_data:
+            val_sets[name] = Frames(folder, cfg, "held out", cfg.val_max_samples)
+
+    if training and not run.own:
+        layouts = list({str(frames.layout): frames.layout for frames in train_sets}.values())
+        known = assets.get("robots", []) if run.resuming else []
+        assets["robots"] = [
+            robot_with(layout, known) or measure_robot([f for f in train_sets if f.layout == layout], cfg)
+            for layout in layouts
+        ]
+        sizes = {"cameras": "cameras", "state_dim": "state_names", "action_dim": "action_names"}
+        for key, field in sizes.items():
+            least = 0 if key == "cameras" else max(getattr(cfg, key), assets.get(key, 0))
+            assets[key] = max(least, *(len(layout[field]) for layout in layouts))
+        if cfg.backbone == "tiny":  # new words go after those that the weights know
+            tasks = [f.tasks[i] for f in train_sets for i in np.unique(f.array("task")[f.rows])]
+            found = Counter(words(" ".join(tasks + ["left right"] * bool(cfg.mirror))))
+            new = [word for word, _ in found.most_common() if word not in assets["words"]]
+            assets["words"] = (assets["words"] + new)[: TINY_VOCABULARY - 1]
+    for frames in [*train_sets, *val_sets.values()]:
+        attach_robot(frames, cfg, assets)
+    return train_sets, {name: frames for name, frames in val_sets.items() if len(frames)}, assets
+
+
+def robot_with(layout: Json, robots: list[Json]) -> Json | None:
+    return next((robot for robot in robots if not common.differences(robot, layout, layout)), None)
+
+
+def attach_robot(frames: Frames, cfg: Config, assets: Json) -> None:
+    info = robot_with(frames.layout, assets["robots"])
+    if info is None:
+        changed = common.differences(assets["robots"][0], frames.layout, frames.layout)
+        raise UserError(f"the weights were trained on another robot ({changed}); use its data, or another out_dir")
+    frames.robot = Robot(info)
+    frames.observe = Observer(cfg, assets, frames.robot)
+
+
+# ----------------------------------------------------------------------------------------------------- model: backbone
+
+
+def describe_backbone(cfg: Config) -> Json:
+    """The first assets: the backbone's sizes, under the names that transformers gives them, and its revision."""
+    if cfg.backbone == "tiny":
+        sizes = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.width // 16}
+        vision = sizes | {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size}
+        text = sizes | {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY}
+        public: Json = {"model_type": "tiny", "vision_config": vision, "text_config": text}
+        assets: Json = {"words": []}
+    else:
+        folder, revision = common.find_model(cfg.backbone)
+        public, assets = common.read_json(folder / "config.json"), {"revision": revision}
+        kinds = public.get("model_type"), public.get("text_config", {}).get("model_type", "llama")
+        known = kinds in [("idefics3", "llama"), ("smolvlm", "llama"), ("paligemma", "gemma2")]
+        check(known, f"{cfg.backbone} is a {'/'.join(map(str, kinds))} model; backbone takes SmolVLM or PaliGemma 2")
+    gemma = public["model_type"] == "paligemma"
+    # A hub config may leave out what equals transformers' defaults.
+    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
+    vision |= {"image_size": 224, "patch_size": 14 if gemma else 32, "layer_norm_eps": 1e-6} | public["vision_config"]
+    text = (
+        {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256} if gemma else {"num_attention_heads": 32}
+    )
+    text |= {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0} if gemma else {}
+    text |= {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0} | public["text_config"]
+    text |= text.get("rope_parameters") or {}
+    head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    assets["architecture"] = {
+        "family": public["model_type"],
+        "patch": vision["patch_size"],
+        "grid": vision["image_size"] // vision["patch_size"],  # patches a side in the position table
+        "shuffle": public.get("scale_factor", 1),  # this many patches a side become one token
+        "vision_width": vision["hidden_size"],
+        "vision_mlp": vision["intermediate_size"],
+        "vision_layers": vision["num_hidden_layers"],
+        "vision_heads": vision["num_attention_heads"],
+        "vision_eps": vision["layer_norm_eps"],
+        "vocabulary": text["vocab_size"],
+        "width": text["hidden_size"],
+        "mlp": text["intermediate_size"],
+        "layers": text["num_hidden_layers"],
+        "heads": text["num_attention_heads"],
+        "kv_heads": text.get("num_key_value_heads") or text["num_attention_heads"],
+        "head_dim": head_dim,
+        "eps": text["rms_norm_eps"],
+        "theta": text["rope_theta"],
+        "scale": text.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        "softcap": text.get("attn_logit_softcapping"),
+    }
+    side = vision["patch_size"] * assets["architecture"]["shuffle"]
+    cure = f"a multiple of {side}; {cfg.backbone} was made for image_size={vision['image_size']}"
+    check(cfg.image_size % side == 0, f"image_size={cfg.image_size} must be {cure}")
+    return assets
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
+        super().__init__()
+        self.weight, self.eps, self.offset = nn.Parameter(torch.empty(width)), eps, offset  # Gemma stores gain - 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], self.weight.float() + self.offset, self.eps).type_as(x)
+
+
+class LoRALinear(nn.Linear):
+    """A linear layer, plus a low-rank update B A if rank > 0 (Hu et al. 2021)."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, rank: int, alpha: float) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.scale = alpha / rank if rank else 0.0
+        if rank:
+            self.lora_a = nn.Parameter(torch.empty(rank, inputs))
+            self.lora_b = nn.Parameter(torch.empty(outputs, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return y + F.linear(F.linear(x, self.lora_a), self.lora_b) * self.scale if self.scale else y
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021)."""
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)  # (B, L, width) -> (B, heads, L, head size)
+
+
+class TowerBlock(nn.Module):
+    def __init__(self, arch: Config) -> None:
+        super().__init__()
+        width, self.heads = arch.vision_width, arch.vision_heads
+        self.layer_norm1, self.layer_norm2 = (nn.LayerNorm(width, arch.vision_eps) for _ in range(2))
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
+        self.fc1, self.fc2 = nn.Linear(width, arch.vision_mlp), nn.Linear(arch.vision_mlp, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.layer_norm1(x)
+        q, k, v = (split_heads(proj(h), self.heads) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        x = x + self.out_proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.fc2(F.gelu(self.fc1(self.layer_norm2(x)), approximate="tanh"))
+
+
+class Tower(nn.Module):
+    """SigLIP's vision transformer (Zhai et al. 2023), then SmolVLM's pixel shuffle."""
+
+    def __init__(self, arch: Config) -> None:
+        super().__init__()
+        self.grid, self.shuffle = arch.grid, arch.shuffle
+        self.patch_embedding = nn.Conv2d(3, arch.vision_width, arch.patch, stride=arch.patch)
+        self.position_embedding = nn.Embedding(arch.grid**2, arch.vision_width)
+        self.layers = nn.ModuleList(TowerBlock(arch) for _ in range(arch.vision_layers))
+        self.post_layernorm = nn.LayerNorm(arch.vision_width, arch.vision_eps)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, P, P, 3) uint8 -> (B, tokens, shuffle^2 * vision width)"""
+        x = self.patch_embedding(images.permute(0, 3, 1, 2) / 127.5 - 1)
+        n, s = x.shape[-1], self.shuffle
+        nearest = torch.arange(n, device=x.device) * self.grid // n  # a smaller image uses some rows of the table
+        x = x.flatten(2).transpose(1, 2) + self.position_embedding((nearest[:, None] * self.grid + nearest).flatten())
+        for layer in self.layers:
+            x = layer(x)
+        blocks = self.post_layernorm(x).reshape(len(x), n // s, s, n // s, s, -1).transpose(2, 3)
+        return blocks.reshape(len(x), (n // s) ** 2, -1)
+
+
+class DecoderBlock(nn.Module):
+    """Llama's block. Gemma 2's also normalises what each branch adds, gates with GELU, and caps attention scores."""
+
+    def __init__(self, arch: Config, cfg: Config) -> None:
+        super().__init__()
+        self.arch, gemma = arch, arch.family == "paligemma"
+        linear = partial(LoRALinear, bias=False, rank=cfg.lora_rank, alpha=cfg.lora_alpha)
+        norm = partial(RMSNorm, arch.width, arch.eps, offset=float(gemma))
+        self.attention_norm, self.mlp_norm = norm(), norm()
+        self.attention_out_norm, self.mlp_out_norm = (norm() if gemma else nn.Identity() for _ in range(2))
+        self.q_proj = linear(arch.width, arch.heads * arch.head_dim)
+        self.k_proj, self.v_proj = (linear(arch.width, arch.kv_heads * arch.head_dim) for _ in range(2))
+        self.o_proj = linear(arch.heads * arch.head_dim, arch.width)
+        self.gate_proj, self.up_proj = (linear(arch.width, arch.mlp) for _ in range(2))
+        self.down_proj = linear(arch.mlp, arch.width)
+        self.activation = nn.GELU("tanh") if gemma else nn.SiLU()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None) -> Tensor:
+        """x is (B, L, D). `visible` (B, 1, 1, L) marks the keys that all may see; without it, attention is causal."""
+        arch, h = self.arch, self.attention_norm(x)
+        q = rotary(split_heads(self.q_proj(h), arch.heads), cos, sin)
+        k = rotary(split_heads(self.k_proj(h), arch.kv_heads), cos, sin)
+        v = split_heads(self.v_proj(h), arch.kv_heads)
+        if arch.softcap and visible is not None:  # the fused kernels cannot cap the scores
+            k, v = (t.repeat_interleave(arch.heads // arch.kv_heads, dim=1) for t in (k, v))
+            scores = arch.softcap * torch.tanh((q @ k.mT).float() * arch.scale / arch.softcap)
+            h = scores.masked_fill(~visible, -math.inf).softmax(dim=-1).type_as(v) @ v
+        else:
+            h = F.scaled_dot_product_attention(
+                q, k, v, visible, is_causal=visible is None, scale=arch.scale, enable_gqa=True
+            )
+        x = x + self.attention_out_norm(self.o_proj(h.transpose(1, 2).flatten(2)))
+        h = self.mlp_norm(x)
+        return x + self.mlp_out_norm(self.down_proj(self.activation(self.gate_proj(h)) * self.up_proj(h)))
+
+
+class Backbone(nn.Module):
+    def __init__(self, arch: Config, cfg: Config) -> None:
+        super().__init__()
+        self.arch, self.gemma = arch, arch.family == "paligemma"
+        self.tower = Tower(arch)
+        self.projector = nn.Linear(arch.vision_width * arch.shuffle**2, arch.width, bias=self.gemma)
+        self.embed_tokens = nn.Embedding(arch.vocabulary, arch.width)
+        self.layers = nn.ModuleList(DecoderBlock(arch, cfg) for _ in range(arch.layers))
+        self.norm = RMSNorm(arch.width, arch.eps, offset=float(self.gemma))
+
+    def forward(self, images: Tensor, ids: Tensor, own_tokens: dict[int, Tensor]) -> Tensor:
+        """(B, C, P, P, 3) and (B, L) -> (B, L, D). `own_tokens` gives the vectors of the places that hold no word."""
+        arch, x = self.arch, self.embed_tokens(ids.clamp(min=0))
+        for place, vector in own_tokens.items():
+            x = torch.where(ids[..., None] == place, vector, x)
+        x = x * arch.width**0.5 if self.gemma else x
+        x = x.masked_scatter(ids[..., None] == IMAGE, self.projector(self.tower(images.flatten(0, 1))).type_as(x))
+        frequencies = arch.theta ** -(torch.arange(0, arch.head_dim, 2, device=x.device) / arch.head_dim)
+        angles = torch.arange(ids.shape[1], device=x.device)[:, None] * frequencies  # (L, head size / 2)
+        # SmolVLM was trained causally, which also hides the padding; the others look both ways.
+        visible = (ids != PAD)[:, None, None] if arch.family in ("tiny", "paligemma") else None
+        for layer in self.layers:
+            x = layer(x, angles.cos(), angles.sin(), visible)
+        return self.norm(x)
+
+
+def public_weights(model: "Model", cfg: Config, assets: Json) -> dict[str, common.Stored]:
+    """The backbone's public tensors, under our names."""
+    if cfg.backbone == "tiny":
+        return {}
+    renames = {
+        r".*(vision_model|vision_tower)\.(embeddings\.|encoder\.)?": "tower.",
+        r".*(modality_projection\.proj|multi_modal_projector\.linear)": "projector",
+        r".*(text_model|language_model)\.(model\.)?|self_attn\.|mlp\.": "",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "attention_out_norm" if model.backbone.gemma else "mlp_norm",
+        "pre_feedforward_layernorm": "mlp_norm",
+        "post_feedforward_layernorm": "mlp_out_norm",
+    }
+    base = {}
+    for name, stored in common.read_weights(common.find_model(cfg.backbone, assets["revision"])[0]).items():
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        base[f"backbone.{name}"] = stored
+    missing = [n for n, _ in model.backbone.named_parameters("backbone") if n not in base and "lora" not in n]
+    check(not missing, f"{cfg.backbone} lacks {len(missing)} tensors, such as {missing[:1]}; download all its files")
+    return base
+
+
+# --------------------------------------------------------------------------------------------------------- model: head
+
+
+def cosine_schedule(steps: int = 100) -> np.ndarray:
+    """alpha_bar: the share of the signal's variance that is left at each step (Nichol and Dhariwal 2021)."""
+    signal = np.cos((np.arange(steps + 1) / steps + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.cumprod(np.maximum(signal[1:] / signal[:-1], 0.001))
+
+
+ALPHA_BAR = cosine_schedule()
+
+
+def mlp(*sizes: int, activation: Callable[[], nn.Module] = nn.GELU) -> nn.Sequential:
+    layers = [layer for a, b in zip(sizes, sizes[1:], strict=False) for layer in (nn.Linear(a, b), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+class HeadBlock(nn.Module):
+    """A DiT block (Peebles and Xie 2023): the condition shifts, scales and gates both branches."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.modulation = nn.Linear(width, 6 * width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.q_norm, self.k_norm = RMSNorm(width // heads, 1e-6), RMSNorm(width // heads, 1e-6)
+        self.mlp = mlp(width, 4 * width, width, activation=partial(nn.GELU, "tanh"))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=-1)
+        q, k, v = split_heads(self.qkv(modulate(x, shift, scale)), 3 * self.heads).chunk(3, dim=1)
+        # Causal, so that masked steps past an episode's end cannot change the steps before them.
+        h = F.scaled_dot_product_attention(self.q_norm(q), self.k_norm(k), v, is_causal=True)
+        x = x + gate * self.out(h.transpose(1, 2).flatten(2))
+        return x + mlp_gate * self.mlp(modulate(x, mlp_shift, mlp_scale))
+
+
+class Head(nn.Module):
+    def __init__(self, cfg: Config, z_width: int, state_dim: int, action_dim: int) -> None:
+        super().__init__()
+        width = cfg.head_width
+        check(width % cfg.head_heads == 0, f"head_width={width} must be a multiple of head_heads={cfg.head_heads}")
+        self.null_z = nn.Parameter(torch.empty(z_width))
+        self.embed_z = nn.Linear(z_width, width)
+        self.embed_t = mlp(256, width, width, activation=nn.SiLU)
+        self.embed_state = mlp(2 * state_dim, 4 * width, width, width)
+        self.embed_action = mlp(2 * action_dim, width, width)
+        self.positions = nn.Parameter(torch.empty(cfg.chunk + 2, width))
+        self.layers = nn.ModuleList(HeadBlock(width, cfg.head_heads) for _ in range(cfg.head_layers))
+        self.modulation, self.output = nn.Linear(width, 2 * width), nn.Linear(width, action_dim)
+
+    def forward(self, x: Tensor, t: Tensor, z: Tensor, drop_z: Tensor, batch: Batch) -> Tensor:
+        """R noisy chunks for each sample: x (B, R, T, A), t and drop_z (B, R), z (B, D) -> (B, R, T, A)"""
+        with torch.autocast(x.device.type, enabled=False):  # bf16's three digits are too few for a joint angle
+            z = self.embed_z(torch.where(drop_z[..., None], self.null_z, z.float()[:, None]))  # (B, R, W)
+            angles = t[..., None] * 10_000 ** -(torch.arange(128, device=x.device) / 128)
+            condition = F.silu(z + self.embed_t(torch.cat([angles.cos(), angles.sin()], dim=-1))).flatten(0, 1)[:, None]
+            state = self.embed_state(torch.cat([batch["state"] * batch["state_mask"], batch["state_mask"]], dim=-1))
+            mask = batch["action_mask"][:, None].expand_as(x).float()
+            actions = self.embed_action(torch.cat([x * mask, mask], dim=-1))
+            h = torch.cat([z[:, :, None], state[:, None].expand_as(z)[:, :, None], actions], dim=2)
+            h = h.flatten(0, 1) + self.positions  # (B * R, T + 2, W)
+            for layer in self.layers:
+                h = layer(h, condition)
+            return self.output(modulate(h[:, 2:], *self.modulation(condition).chunk(2, dim=-1))).view_as(x)
+
+
+class Model(nn.Module):
+    def __init__(self, cfg: Config, assets: Json) -> None:
+        super().__init__()
+        self.cfg, arch = cfg, Config(**assets["architecture"])
+        self.backbone = Backbone(arch, cfg)
+        self.cognition = nn.Parameter(torch.empty(arch.width))
+        self.embed_fov = mlp(2, arch.width, arch.width) if cfg.fov else None
+        self.head = Head(cfg, arch.width, assets["state_dim"], assets["action_dim"])
+        self.blocks = [*self.backbone.tower.layers, *self.backbone.layers, *self.head.layers]  # what FSDP shards by
+        for name, parameter in self.backbone.named_parameters():
+            if name.startswith("tower"):
+                parameter.requires_grad = not cfg.freeze_vision
+            elif cfg.lora_rank:
+                parameter.requires_grad = "lora" in name or name.startswith("projector")
+
+    def think(self, batch: Batch) -> Tensor:
+        """z (B, D): the backbone's output at the cognition token, and all that the head learns of the scene."""
+        own_tokens: dict[int, Tensor] = {COGNITION: self.cognition}
+        if self.embed_fov is not None:
+            own_tokens[FOV] = self.embed_fov(batch["fov"])[:, None]
+        hidden = self.backbone(batch["images"], batch["ids"], own_tokens)
+        return hidden[torch.arange(len(hidden)), (batch["ids"] != PAD).sum(dim=1) - 1]
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The head's guess (B, R, T, A) for each noisy copy of each recorded chunk."""
+        alpha_bar = batch["noise"].new_tensor(ALPHA_BAR)[batch["t"]][..., None, None]
+        noisy = alpha_bar.sqrt() * batch["action"][:, None] + (1 - alpha_bar).sqrt() * batch["noise"]
+        return self.head(noisy, batch["t"], self.think(batch), batch["drop_z"], batch)
+
+    def generate(self, batch: Batch) -> Tensor:
+        """Normalised chunks (B, T, A), from batch["noise"] by DDIM (Song et al. 2021)."""
+        cfg, z, x = self.cfg, self.think(batch), batch["noise"]
+        drop_z = torch.tensor([[False] if cfg.guidance == 1 else [False, True]] * len(x), device=x.device)
+        # 90, 80, ..., 0. At 99 so little signal is left that an error in the noise would grow 2,000 times.
+        times = [i * len(ALPHA_BAR) // cfg.ddim_steps for i in reversed(range(cfg.ddim_steps))]
+        levels = [*ALPHA_BAR[times], 1.0]
+        for t, now, then in zip(times, levels, levels[1:], strict=False):
+            copies = x[:, None].expand(-1, drop_z.shape[1], -1, -1)
+            guesses = self.head(copies, torch.full_like(drop_z, t, dtype=torch.long), z, drop_z, batch)
+            guess = guesses[:, -1] + cfg.guidance * (guesses[:, 0] - guesses[:, -1])
+            clean = guess if cfg.target == "action" else (x - (1 - now) ** 0.5 * guess) / now**0.5
+            noise = (x - now**0.5 * clean) / (1 - now) ** 0.5
+            x = then**0.5 * clean + (1 - then) ** 0.5 * noise
+        return x * batch["action_mask"]
+
+
+def init_tensor(name: str, shape: torch.Size, base: dict[str, common.Stored]) -> Tensor:
+    """A fresh value for a parameter that no checkpoint or public model provides."""
+    if name == "cognition" and base:
+        return base["backbone.embed_tokens.weight"].rows(10, 11)[0]  # as in VITRA: a copy of a real token
+    if name.endswith("position_embedding.weight"):  # smooth in x and y: with a random table, learning takes far longer
+        side, waves = math.isqrt(shape[0]), shape[1] // 4
+        places = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2)
+        angles = (places[..., None] * torch.linspace(0.5, side, waves)).flatten(1)
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
+    if re.search(r"norm\d?\.weight", name):
+        return torch.ones(shape)
+    if re.search(r"bias|modulation|head\.output|lora_b", name):  # so each DiT block and adapter starts as the identity
+        return torch.zeros(shape)
+    if re.search(r"embed_tokens|cognition", name):
+        return torch.randn(shape)
+    if len(shape) == 1:
+        return torch.randn(shape) * 0.02
+    return torch.randn(shape) / math.sqrt(math.prod(shape[1:]))
+
+
+# ---------------------------------------------------------------------------------------------------------------- loss
+
+
+def loss_sums(guess: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+    """A sum, never a mean: main divides by the number of real action entries in the whole batch."""
+    target = batch["noise"] if cfg.target == "noise" else batch["action"][:, None]
+    return {"diffusion": ((guess - target).square().mean(dim=1) * batch["action_mask"]).sum()}
+
+
+# ---------------------------------------------------------------------------------------------------------- evaluation
+
+
+def sample_actions(model: Model, robot: Robot, samples: list[Json]) -> np.ndarray:
+    """One chunk for each sample, in the robot's units: (B, T, its action size)."""
+    chunks = model.generate(common.to_device(collate(samples), model.cognition.device))
+    return robot.decode(np.stack([sample["raw_state"] for sample in samples]), chunks.cpu().numpy())
+
+
+def action_errors(model: Model, frames: Frames, run: common.Run) -> Json:
+    """Open loop: sampled against recorded chunks, in standard deviations of the training actions."""
+    stats, parts = frames.robot.stats, []
+    for indices in common.eval_batches(run, len(frames), "validation"):
+        samples = [frames.sample(i, np.random.default_rng(i)) for i in indices]
+        recorded = np.stack([sample["actions"] for sample in samples])
+        guesses = {"action_mse": sample_actions(model, frames.robot, samples), "action_mse_mean": stats["action_mean"]}
+        if frames.robot.info["alike"]:
+            guesses["action_mse_hold"] = np.stack([sample["raw_state"] for sample in samples])[:, None]
+        known = np.isfinite(recorded)
+        errors = {key: ((guess - recorded) / stats["action_std"])[known] ** 2 for key, guess in guesses.items()}
+        sums = {key: float(error.sum(dtype=np.float64)) for key, error in errors.items()}
+        parts.append(sums | {"entries": int(known.sum()), "samples": len(samples)})
+    total = common.all_sum(parts)
+    entries = max(total.pop("entries"), 1)
+    return {key: value if key == "samples" else value / entries for key, value in total.items()}
+
+
+def simulator(cfg: Config, assets: Json) -> Callable[[], Any] | None:
+    if not cfg.env:
+        return tabletop().Tabletop if cfg.data == "demo" and not cfg.val_data else None
+    sys.path.append(".")
+    module, _, factory = cfg.env.partition(":")
+    with common.reading(f"env={cfg.env} as module:factory"):
+        return getattr(importlib.import_module(module), factory)
+
+
+def rollouts(policy: "Policy", make_env: Callable[[], Any], scenes: range, wrong: bool) -> list[Json]:
+    """Run scenes side by side. With `wrong`, the policy hears info["wrong_task"], and success keeps its meaning."""
+    episodes = []
+    for scene in scenes:
+        env = make_env()
+        observation, info = env.reset(seed=1_000_000 + scene)  # far from the seeds of the demonstrations
+        if wrong and "wrong_task" not in info:
+            return []
+        told = {"task": info["wrong_task"]} if wrong else {}
+        episodes.append({"scene": scene, "env": env, "told": told, "seen": observation | told, "film": []})
+    running = list(episodes)
+    while running:
+        rngs = [np.random.default_rng([e["scene"], len(e["film"])]) for e in running]
+        for e, chunk in zip(running, policy.chunks([e["seen"] for e in running], rngs), strict=True):
+            e["film"].append(e["seen"][policy.robot.info["cameras"][0]] if e["scene"] < PICTURED else None)
+            for action in chunk[: policy.cfg.execute]:
+                observation, _, terminated, truncated, info = e["env"].step(action)
+                e["seen"] = observation | e["told"]
+                if terminated or truncated or info.get("success"):
+                    e["success"] = bool(info.get("success"))
+                    break
+        running = [e for e in running if "success" not in e]
+    for e in episodes:
+        env = e.pop("env")
+        e["svg"] = env.svg() if hasattr(env, "svg") else None
+        e["task"] = e.pop("seen")["task"]
+        getattr(env, "close", lambda: None)()
+    return episodes
+
+
+PICTURED = 6  # scenes in the picture
+
+
+def draw_rollouts(rows: list[list[Json]], out_dir: Path) -> None:
+    """The simulator's own drawings if it has svg(); otherwise some frames from the first camera."""
+    out_dir.mkdir(parents=True, exist_ok=True)
+    cells = [(x, y, e) for y, row in enumerate(rows) for x, e in enumerate(row)]
+    for _, y, e in cells:
+        e["outcome"] = ("wrong instruction: " if y else "") + ("success" if e["success"] else "no success")
+    if rows[0][0]["svg"]:
+        shapes = [
+            f'<g transform="translate({5 + 210 * x} {5 + 245 * y})">{e["svg"]}'
+            f'<text y="215">{html.escape(e["task"])}</text><text y="230">{e["outcome"]}</text></g>'
+            for x, y, e in cells
+        ]
+        size = f'width="{210 * len(rows[0])}" height="{245 * len(rows)}" font-size="11" font-family="sans-serif"'
+        page = f'<svg xmlns="http://www.w3.org/2000/svg" {size}><rect width="100%" height="100%" fill="white"/>'
+        (out_dir / "rollouts.svg").write_text(page + "".join(shapes) + "</svg>", encoding="utf-8")
+        return
+    try:
+        figure = common.need("matplotlib.figure", "plot").Figure(figsize=(8, 1.4 * len(cells)), layout="constrained")
+    except UserError as error:
+        return common.say(f"no picture of the rollouts: {error}")
+    for axes, (_, _, e) in zip(figure.subplots(len(cells), squeeze=False)[:, 0], cells, strict=True):
+        axes.imshow(np.hstack([e["film"][i] for i in np.linspace(0, len(e["film"]) - 1, 8, dtype=int)]))
+        axes.set_title(f"{e['task']} ({e['outcome']})", fontsize=9, parse_math=False)
+        axes.axis("off")
+    figure.savefig(out_dir / "rollouts.png")
+
+
+def evaluate(model: Model, val_sets: dict[str, Frames], assets: Json, run: common.Run) -> Json:
+    cfg, metrics, pictured = run.cfg, {}, []
+    for name, frames in val_sets.items():
+        prefix = f"val/{name}/" if name else "val/"
+        metrics |= {prefix + key: value for key, value in action_errors(model, frames, run).items()}
+    if make_env := simulator(cfg, assets) if cfg.eval_scenes else None:
+        policy = Policy(model, assets)
+        for key, wrong in (("val/success", False), ("val/success_wrong_instruction", True)):
+            batches = common.eval_batches(run, cfg.eval_scenes, "rollouts")
+            mine = [e for scenes in batches for e in rollouts(policy, make_env, scenes, wrong)]
+            if episodes := sorted((e for part in common.gather(mine) for e in part), key=lambda e: e["scene"]):
+                metrics[key] = sum(e["success"] for e in episodes) / len(episodes)
+                pictured.append(episodes[:PICTURED])
+        if common.RANK == 0:
+            draw_rollouts(pictured, run.out_dir)
+    check(metrics, f"{cfg.data} has one episode, so none is held out; set val_data, or eval_every=0")
+    return metrics
+
+
+# ---------------------------------------------------------------------------------------------------------- prediction
+
+
+class Policy:
+    """A trained model behind the robot's own units.
+
+    An observation is a dict: "task" (text), "state" (S,), one (height, width, 3) uint8 image under each camera's name,
+    and optionally "fov".
+    """
+
+    def __init__(self, model: Model, assets: Json) -> None:
+        self.model, self.cfg, self.rng = model, model.cfg, np.random.default_rng(0)
+        check(
+            self.cfg.robot < len(assets["robots"]), f"robot={self.cfg.robot}: it must be below {len(assets['robots'])}"
+        )
+        self.robot = Robot(assets["robots"][self.cfg.robot])
+        self.observe = Observer(self.cfg, assets, self.robot)
+
+    @classmethod
+    def load(cls, path: str | Path, device: str = "cpu", **settings: Any) -> "Policy":
+        """From final/, a run folder or a hub name. `settings` are keys such as guidance, ddim_steps and robot."""
+        saved = common.open_saved(path, KEYS.method)
+        settings = {key: common.parse_value(key, value, config, KEYS.rules) for key, value in settings.items()}
+        cfg = Config(**config | saved.config | settings)
+        with torch.device("meta"):
+            model = Model(cfg, saved.assets)
+        common.fill(
+            model, torch.device(device), saved, public_weights(model, cfg, saved.assets) if saved.left_out else {}
+        )
+        return cls(model.eval(), saved.assets)
+
+    @torch.no_grad()
+    def chunks(self, observations: list[Json], rngs: list[np.random.Generator]) -> np.ndarray:
+        cameras, size, samples = self.robot.info["cameras"], len(self.robot.info["state_names"]), []
+        for seen, rng in zip(observations, rngs, strict=True):
+            missing = [key for key in ("task", "state", *cameras) if key not in seen]
+            check(not missing, f"the observation lacks {missing}; this robot needs task, state and {cameras}")
+            state, images = np.asarray(seen["state"], np.float32), [np.asarray(seen[camera]) for camera in cameras]
+            check(state.shape == (size,) and np.isfinite(state).all(), f"the state must be {size} finite numbers")
+            rgb = all(image.dtype == np.uint8 and image.shape[2:] == (3,) for image in images)
+            check(rgb, f"each of {cameras} must be a uint8 image of shape (height, width, 3)")
+            views = np.stack([resize(image, self.cfg.image_size) for image in images])
+            samples.append(self.observe(views, str(seen["task"]), state, seen.get("fov", self.cfg.fov), rng))
+        return sample_actions(self.model, self.robot, samples)
+
+    def __call__(self, observation: Json) -> np.ndarray:
+        """The next T actions: (T, the robot's action size)."""
+        return self.chunks([observation], [self.rng])[0]
+
+
+def predict(model: Model, assets: Json, run: common.Run) -> None:
+    """One chunk for an observation in an .npz, or one for every frame of a dataset."""
+    cfg, path = run.cfg, Path(run.cfg.input)
+    check(cfg.input, "mode=predict needs input=: an .npz with one observation, or a dataset")
+    if path.suffix.lower() == ".npz":
+        with common.reading(path):
+            observation = dict(np.load(path))
+        policy = Policy(model, assets)
+        robot, arrays = policy.robot, {"actions": policy(observation)}
+    else:
+        frames = Frames(cache_of(cfg.input, cfg), cfg, "all", cfg.max_samples)
+        attach_robot(frames, cfg, assets)
+        robot, mine = frames.robot, {}
+        for indices in common.eval_batches(run, len(frames), "predicting"):
+            samples = [frames.sample(i, np.random.default_rng(i)) for i in indices]
+            mine |= dict(zip(indices, sample_actions(model, robot, samples), strict=True))
+        chunks = {i: chunk for part in common.gather(mine) for i, chunk in part.items()}
+        arrays = {"actions": np.stack([chunks[i] for i in range(len(frames))])}
+        arrays["episode"] = np.searchsorted(frames.ends, frames.rows, side="right")
+    if common.RANK == 0:
+        output = run.output(f"{path.resolve().stem}_actions.npz")
+        with output.open("wb") as file:
+            np.savez(file, action_names=robot.info["action_names"], **arrays)  # type: ignore[arg-type]
+        common.say(f"wrote actions of shape {arrays['actions'].shape}, in the robot's units, to {output}")
+
+
+# ---------------------------------------------------------------------------------------------------------------- main
+
+
+def param_groups(model: Model, cfg: Config) -> list[Json]:
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            lr = cfg.lr if name.startswith("backbone") else cfg.head_lr or cfg.lr
+            decay = cfg.weight_decay if parameter.ndim > 1 or name == "cognition" else 0.0
+            groups.setdefault((lr, decay), []).append(parameter)
+    return [{"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
+
+
+def main(cfg: Config, run: common.Run) -> None:
+    train_sets, val_sets, assets = load_data(cfg, run)
+    if cfg.mode == "prepare":
+        return common.say(f"ready: {sum(map(len, train_sets)):,} training frames, cached in {cfg.cache_dir}")
+    with torch.device("meta"):  # shapes only: each rank then fills in its own rows
+        model = Model(cfg, assets)
+    base = public_weights(model, cfg, assets)
+    net = common.distribute(run, model, model.blocks, partial(init_tensor, base=base), base)
+    if cfg.mode != "train":
+        with common.evaluating(run, model):
+            return (
+                predict(model, assets, run)
+                if cfg.mode == "predict"
+                else run.report(evaluate(model, val_sets, assets, run))
+            )
+
+    optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
+    stream = common.Stream(cfg, train_sets, collate)
+    step = run.resume(model, optimizer, stream, assets)
+    loader = common.train_loader(run, stream, step)
+    while not run.stopping(step):
+        if run.eval_due(step):
+            with common.evaluating(run, model):
+                run.log_eval(step, evaluate(model, val_sets, assets, run))
+        if step == run.steps:
+            return run.finish(try_next="mode=eval guidance=2")
+
+        batches, counts = next(loader)
+        for batch in batches:
+            with common.sync_gradients(net, batch is batches[-1]):
+                with run.autocast():
+                    sums = loss_sums(net(batch), batch, cfg)
+                terms = {key: batch["weight"] * sums[key] / max(counts[key], 1) for key in sums}
+                loss = torch.stack(list(terms.values())).sum()
+                (loss * common.WORLD_SIZE).backward()  # DDP and FSDP average over the ranks, and we want the sum
+            run.add_losses(terms)
+        if step < cfg.freeze_steps:
+            model.backbone.zero_grad()  # AdamW passes over a parameter that has no gradient
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * common.lr_factor(run, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
+
+        run.log_train(step, grad_norm)
+        if run.save_due(step):
+            run.save(step)
+
+
+if __name__ == "__main__":
+    common.launch(main, config, KEYS)
