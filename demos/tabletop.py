@@ -9,6 +9,7 @@ The table spans -1 to 1. The state is (x, y, holding); an action is (x, y, sucti
 
 import argparse
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ COLOURS = {
     "purple": (170, 60, 220),
 }
 PHRASES = ["put the {} block on the goal", "move the {} block to the goal", "bring the {} one to the goal"]
-TABLE, GOAL, GRIPPER = (30, 30, 30), (120, 120, 120), (255, 255, 255)
+TABLE, GOAL, GRIPPER = (128, 128, 128), (0, 0, 0), (255, 255, 255)
 PIXELS, FPS = 48, 10
 SPEED = 0.16  # the gripper's longest move in one step
 REACH = 0.13  # an object's radius: the gripper must be over it to pick it up
@@ -43,7 +44,7 @@ class Tabletop:
         places: list[np.ndarray] = []
         while len(places) < len(self.colours) + 2:
             place = rng.uniform(-0.8, 0.8, 2)
-            if all(np.linalg.norm(place - other) > 0.4 for other in places):
+            if all(math.dist(place, other) > 0.4 for other in places):
                 places.append(place)
         self.gripper, self.goal, self.objects = places[0], places[1], np.array(places[2:])
         self.target, other = rng.permutation(len(self.colours))[:2]
@@ -64,17 +65,17 @@ class Tabletop:
         if self.held is not None:
             self.objects[self.held] = self.gripper
             if action[2] <= 0.5:
-                placed = self.held if np.linalg.norm(self.gripper - self.goal) < GOAL_RADIUS else None
+                placed = self.held if math.dist(self.gripper, self.goal) < GOAL_RADIUS else None
                 self.held = None
         success = bool(placed == self.target)
         return self.observe(), float(success), placed is not None, len(self.path) > TIME_LIMIT, {"success": success}
 
     def expert(self) -> np.ndarray:
-        """Head for the object, then for the goal; switch the suction on arrival."""
+        """Head for the object, then for the goal; the suction rises on the way to the one, and falls to the other."""
         holding = self.held == self.target
         aim = self.goal if holding else self.objects[self.target]
-        arriving = np.linalg.norm(aim - self.gripper) < SPEED / 2
-        return np.array([*towards(self.gripper, aim), arriving != holding], np.float32)
+        near = max(0.0, 1 - math.dist(aim, self.gripper) / 0.3)
+        return np.array([*towards(self.gripper, aim), 1 - near if holding else near], np.float32)
 
     def observe(self) -> dict[str, Any]:
         views = {"top": (np.zeros(2), 1.0), "wrist": (self.gripper, 0.5)}
@@ -84,14 +85,13 @@ class Tabletop:
     def picture(self, centre: np.ndarray, half_width: float) -> np.ndarray:
         """(PIXELS, PIXELS, 3) uint8. Edges are soft, so that a place shows to a fraction of a pixel."""
         pixel = 2 * half_width / PIXELS
-        axis = (np.arange(PIXELS) + 0.5) * pixel - half_width
-        image = np.full((PIXELS, PIXELS, 3), TABLE, np.float32)
+        axis = ((np.arange(PIXELS) + 0.5) * pixel - half_width + centre[:, None]).astype(np.float32)  # x and y
+        image = np.float32(TABLE)[:, None, None]
         for (x, y), radius, colour in self.discs(self.objects) + [(self.gripper, 0.06, GRIPPER)]:
-            distance = np.hypot(axis[None] + centre[0] - x, axis[:, None] + centre[1] - y)
-            near = distance < radius + pixel / 2
-            cover = np.minimum((radius - distance[near]) / pixel + 0.5, 1)
-            image[near] += cover[:, None] * (colour - image[near])
-        return image.round().astype(np.uint8)
+            distance = np.sqrt((axis[0] - float(x)) ** 2 + (axis[1, :, None] - float(y)) ** 2)
+            cover = ((radius - distance) / pixel + 0.5).clip(0, 1)
+            image = image + cover * (np.float32(colour)[:, None, None] - image)
+        return image.round().astype(np.uint8).transpose(1, 2, 0).copy()
 
     def discs(self, objects: np.ndarray) -> list[tuple[np.ndarray, float, tuple[int, int, int]]]:
         blocks = [(place, REACH, COLOURS[name]) for place, name in zip(objects, self.colours, strict=True)]
@@ -108,7 +108,7 @@ class Tabletop:
 
 
 def towards(start: np.ndarray, aim: np.ndarray) -> np.ndarray:
-    return start + (aim - start) * SPEED / max(float(np.linalg.norm(aim - start)), SPEED)
+    return start + (aim - start) * SPEED / max(math.dist(aim, start), SPEED)
 
 
 def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterable[tuple[str, dict[str, Any]]]:
@@ -124,7 +124,7 @@ def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterab
         while not done:
             action = env.expert()
             steps.append(observation | {"action": action})
-            observation, _, terminated, truncated, _ = env.step(action + [*rng.normal(0, 0.04, 2), 0])
+            observation, _, terminated, truncated, _ = env.step(action + [*rng.normal(0, 0.03, 2), 0])
             done = terminated or truncated
         yield env.task, {key: np.stack([step[key] for step in steps]) for key in ("state", "action", *cameras)}
 

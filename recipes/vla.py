@@ -67,28 +67,28 @@ config = {
     # Model
     "backbone": "tiny",  # tiny (from scratch), or a SmolVLM or PaliGemma 2 by hub name or folder
     "image_size": 48,  # P: frames are resized to this square
-    "patch_size": 8,  # of the tiny backbone
+    "patch_size": 16,  # of the tiny backbone
     "width": 64,  # D, of the tiny backbone
     "layers": 2,  # of the tiny backbone's decoder; its tower has one
     "fov": [],  # [horizontal, vertical] degrees, for episodes that give none; setting it adds the field-of-view token
     "head_width": 64,  # W
     "head_layers": 2,  # DiT blocks
-    "head_heads": 4,  # attention heads in each
+    "head_heads": 2,  # attention heads in each
     "chunk": 8,  # T
-    "action_dim": 32,  # A: actions are padded to this, or to the widest robot's
-    "state_dim": 32,  # S: the same for the state
+    "action_dim": 0,  # A: pad actions to at least this, to leave room for fine-tuning on a wider robot
+    "state_dim": 0,  # S: the same for the state
     "target": "action",  # what the head predicts: action or noise
     "lora_rank": 0,  # above 0: freeze the decoder and train adapters of this rank on its linear layers
     "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
     # Training
-    "steps": 3000,  # optimizer steps
+    "steps": 4000,  # optimizer steps
     "epochs": 0.0,  # or passes over the data; the one set later wins
-    "batch_size": 64,  # samples in one optimizer step, over all processes
+    "batch_size": 32,  # samples in one optimizer step, over all processes
     "lr": 2e-3,  # peak rate of the backbone
     "head_lr": 0.0,  # peak rate of the head and the two new tokens; 0: the same as lr
     "min_lr_ratio": 0.02,  # where the schedule ends, as a share of the peak
     "warmup_steps": 0.03,  # steps, or below 1 a share of the run
-    "schedule": "cosine",  # cosine, linear or constant
+    "schedule": "linear",  # cosine, linear or constant
     "weight_decay": 0.01,  # on matrices only
     "betas": [0.9, 0.95],  # AdamW's
     "grad_clip": 1.0,  # the largest gradient norm; 0: no clipping
@@ -96,9 +96,10 @@ config = {
     "freeze_steps": 0,  # hold the backbone still for this many steps, while the new head settles
     "freeze_vision": False,  # never train the vision tower
     "diffusion_repeats": 2,  # R: the backbone runs once for R draws of noise
-    "cognition_dropout": 0.1,  # chance of replacing z with a learned null vector, which guidance needs
+    "noise_bias": 4.0,  # t ~ Beta(noise_bias, 1): 1 is uniform; more favours the noisy steps, where z matters most
+    "cognition_dropout": 0.05,  # chance of replacing z with a learned null vector, which guidance needs
     # Evaluation and use
-    "eval_every": 1500,  # steps between evaluations, which also run first and last; 0: none
+    "eval_every": 2000,  # steps between evaluations, which also run first and last; 0: none
     "best_metric": {"val/action_mse": "min"},  # what keep_best goes by
     "guidance": 1.0,  # 1: plain sampling; above 1: push away from the guess made without z
     "ddim_steps": 10,  # denoising steps for one chunk
@@ -119,6 +120,7 @@ KEYS = common.Keys(
         "target": common.one_of("action", "noise"),
         "fov": (lambda v: not v or (len(v) == 2 and all(0 < angle < 180 for angle in v)), "two angles in degrees"),
         "ddim_steps": (lambda v: 1 <= v <= 100, "from 1 to 100"),
+        "noise_bias": (lambda v: 1 <= v <= 100, "from 1 to 100"),
         "crop": (lambda v: v < 0.9, "below 0.9"),
         "width": (lambda v: v > 0 and v % 16 == 0, "a multiple of 16"),
         "mirror": (
@@ -407,7 +409,7 @@ class Frames:
         return len(self.rows)
 
     def array(self, name: str) -> np.ndarray:
-        return mapped(self.folder / name, int(self.ends[-1]), {"images": "u1", "task": "i4"}.get(name, "f4"))
+        return mapped(self.folder, name, int(self.ends[-1]))
 
     def chunks(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The states (N, S) at these frames, and the next T actions (N, T, A), NaN past the episode's end."""
@@ -436,18 +438,19 @@ class Frames:
             sample["state_mask"][:] = 0
         target = padded(self.robot.encode(state, actions), sample["action_mask"].shape[-1], np.nan)
         return sample | {
-            "action": np.nan_to_num(target),  # (T, A)
+            "action": np.where(np.isfinite(target), target, 0),  # (T, A)
             "action_mask": np.isfinite(target),
             "noise": rng.standard_normal((cfg.diffusion_repeats, *target.shape), np.float32),
-            "t": rng.integers(len(ALPHA_BAR), size=cfg.diffusion_repeats),
+            "t": (rng.beta(cfg.noise_bias, 1, cfg.diffusion_repeats) * len(ALPHA_BAR)).astype(np.int64),
             "drop_z": rng.random(cfg.diffusion_repeats) < cfg.cognition_dropout,
         }
 
 
 @lru_cache
-def mapped(path: Path, rows: int, dtype: str) -> np.ndarray:
+def mapped(folder: Path, name: str, rows: int) -> np.ndarray:
     """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
-    return np.asarray(np.memmap(path, dtype, mode="r")).reshape(rows, -1)
+    dtype = {"images": "uint8", "task": "int32"}.get(name, "float32")
+    return np.asarray(np.memmap(folder / name, dtype, mode="r")).reshape(rows, -1)
 
 
 def padded(x: np.ndarray, width: int, value: float = 0.0) -> np.ndarray:
@@ -982,22 +985,30 @@ class Model(nn.Module):
 
 def init_tensor(name: str, shape: torch.Size, base: dict[str, common.Stored]) -> Tensor:
     """A fresh value for a parameter that no checkpoint or public model provides."""
+    fan_in = math.prod(shape[1:])
     if name == "cognition" and base:
         return base["backbone.embed_tokens.weight"].rows(10, 11)[0]  # as in VITRA: a copy of a real token
-    if name.endswith("position_embedding.weight"):  # smooth in x and y: with a random table, learning takes far longer
-        side, waves = math.isqrt(shape[0]), shape[1] // 4
+    # The next three let a backbone from scratch find things in minutes. Its first features change smoothly as an
+    # object moves (with white-noise filters it learns the scenes by heart), and attention passes on what it finds.
+    if name.endswith("patch_embedding.weight"):
+        corners = torch.randn(shape[0], 3, 2, 2) * 2 / math.sqrt(fan_in)
+        return F.interpolate(corners, shape[2:], mode="bilinear", align_corners=True)
+    if name.endswith("position_embedding.weight"):
+        side = math.isqrt(shape[0])
         places = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2)
-        angles = (places[..., None] * torch.linspace(0.5, side, waves)).flatten(1)
+        angles = (places[..., None] * torch.linspace(0.5, side, shape[1] // 4)).flatten(1)
         return torch.cat([angles.sin(), angles.cos()], dim=1)
+    if re.fullmatch(r"backbone\.layers\.\d+\.[vo]_proj\.weight", name):
+        return torch.eye(shape[0])
     if re.search(r"norm\d?\.weight", name):
         return torch.ones(shape)
-    if re.search(r"bias|modulation|head\.output|lora_b", name):  # so each DiT block and adapter starts as the identity
+    if re.search(r"bias|lora_b|(out_proj|fc2|down_proj|modulation|output)\.weight", name):  # new branches add nothing
         return torch.zeros(shape)
-    if re.search(r"embed_tokens|cognition", name):
+    if name.endswith("embed_tokens.weight"):
         return torch.randn(shape)
-    if len(shape) == 1:
+    if len(shape) == 1 or name.startswith("embed_fov"):
         return torch.randn(shape) * 0.02
-    return torch.randn(shape) / math.sqrt(math.prod(shape[1:]))
+    return torch.randn(shape) * (1.5 if re.search("embed_(state|action)", name) else 1) / math.sqrt(fan_in)
 
 
 # ---------------------------------------------------------------------------------------------------------------- loss
