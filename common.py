@@ -241,11 +241,15 @@ def parse_args(args: list[str], defaults: Json, rules: dict[str, Rule]) -> tuple
     return from_files, typed
 
 
+def source_of(script: Path) -> str:
+    return script.read_text(encoding="utf-8")
+
+
 def help_text(script: Path, defaults: Json) -> str:
-    source = script.read_text(encoding="utf-8")
-    both = Path(__file__).read_text(encoding="utf-8") + source
+    source = source_of(script)
+    both = source_of(Path(__file__)) + source
     comments = dict(re.findall(r'^    "(\w+)": .*?  # (.*)$', both, re.MULTILINE))
-    lines = [f"  {f'{key}={value!r}':34} {comments.get(key, '')}" for key, value in defaults.items()]
+    lines = [f"  {f'{key}={value!r}':33}  {comments.get(key, '')}" for key, value in defaults.items()]
     usage = f"usage: torchrun {sys.argv[0]} [configs/a.py ...] [key=value ...]"
     return "\n".join([ast.get_docstring(ast.parse(source)) or "", "", usage, *lines])
 
@@ -537,7 +541,8 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str]:
     if folder.is_dir():  # no commit to pin: the end of each file stands for it
         paths = sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
         with reading(f"the weights in {folder}"):
-            found = f"files-{stable_hash([zlib.crc32(np.memmap(p, mode='r')[-(1 << 20) :]) for p in paths]):016x}"
+            ends = [zlib.crc32(np.memmap(path, mode="r")[-(1 << 20) :].tobytes()) for path in paths]
+        found = f"files-{stable_hash(ends):016x}"
         same = revision in (None, found) or not str(revision).startswith("files-")
         check(same, f"the weights in {folder} are not those that the run was trained on; put those back")
         return folder, revision or found
@@ -621,7 +626,7 @@ def fill(
     parameters = dict(model.named_parameters())
     own = read_weights(saved.folder) if saved else {}
     if saved:
-        unused = [name for name in own if name not in parameters and not name.startswith(("adam/", "export/"))]
+        unused = [name for name in own if name not in parameters and not name.startswith("adam/")]
         check(not unused, f"{saved.folder} has tensors that this model lacks, such as {unused[:1]}; keep its settings")
     for name, parameter in parameters.items():
         stored = own.get(name) or base.get(name)
@@ -656,7 +661,7 @@ class Run:
 
     def __init__(self, script: Path, defaults: Json, keys: Keys, cleanup: ExitStack) -> None:
         self.script, self.keys, self.cleanup = script, keys, cleanup
-        self.source = script.read_text(encoding="utf-8")
+        self.source = source_of(script)
         from_files, typed = parse_args(sys.argv[1:], defaults, keys.rules)
         self.cfg = cfg = Config(**defaults | from_files | typed)
         if not cfg.out_dir:
@@ -673,10 +678,8 @@ class Run:
         self.find_weights()
         if self.saved:
             self.inherit(self.saved, from_files, typed)
-        changed = [f"{k}={v}" for k, v in vars(cfg).items() if v != defaults[k]]
-        say(
-            f"{script.name} on {WORLD_SIZE} x {self.device.type}, {'bf16' if self.bf16 else 'fp32'}: {' '.join(changed)}"
-        )
+        changed = " ".join(f"{key}={value}" for key, value in vars(cfg).items() if value != defaults[key])
+        say(f"{script.name} on {WORLD_SIZE} x {self.device.type}, {'bf16' if self.bf16 else 'fp32'}: {changed}")
 
         self.steps, self.saved_step, self.signalled = 0, 0, False
         self.left_out: list[str] = []
@@ -814,9 +817,7 @@ class Run:
         edited, final = saved.source != stable_hash(self.source), self.out_dir / "final" / "config.json"
         if final.exists() and read_json(final)["nanorecipes"]["step"] == self.steps >= saved.step:
             check(not edited, f"{self.out_dir} is finished, and {self.script.name} was edited since; {cure}")
-            say(
-                f"{self.out_dir} is finished ({self.steps} steps). To train further, raise steps; to start again, add overwrite=true"
-            )
+            say(f"{self.out_dir} is finished. To go on, raise steps; to start again, add overwrite=true")
             raise SystemExit(0)
         if edited:
             say(f"note: {self.script.name} was edited since this run was saved; it goes on with the new code")
@@ -1013,7 +1014,9 @@ class Run:
             if groups[-1] and sum(tensors[other].nbytes for other in groups[-1]) + tensor.nbytes > SHARD_BYTES:
                 groups.append([])
             groups[-1].append(name)
-        draft, files, index = self.new_draft(), {}, {}
+        draft = self.new_draft()
+        files: Json = {}
+        index: Json = {}
         for number, group in enumerate(groups, 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
             gathered = {name: whole(tensors[name]).cpu() for name in group}
@@ -1033,7 +1036,7 @@ class Run:
             self.wandb.log_artifact(str(final), name=f"final-{self.id}", type="model")
         self.bar.close()
         say("\n".join(["", *(f"{key:40} {value:.4g}" for key, value in self.metrics.items())]))
-        command = shlex.join(["python", sys.argv[0], f"init_from={final}"])
+        command = shlex.join(["python", sys.argv[0], f"out_dir={self.out_dir}"])
         say(f"The weights are in {final}. Try next:\n  {command} {try_next}")
 
 

@@ -86,11 +86,11 @@ class Tabletop:
         """(PIXELS, PIXELS, 3) uint8. Edges are soft, so that a place shows to a fraction of a pixel."""
         pixel = 2 * half_width / PIXELS
         axis = ((np.arange(PIXELS) + 0.5) * pixel - half_width + centre[:, None]).astype(np.float32)  # x and y
-        image = np.float32(TABLE)[:, None, None]
+        image = np.array(TABLE, np.float32)[:, None, None]
         for (x, y), radius, colour in self.discs(self.objects) + [(self.gripper, 0.06, GRIPPER)]:
             distance = np.sqrt((axis[0] - float(x)) ** 2 + (axis[1, :, None] - float(y)) ** 2)
             cover = ((radius - distance) / pixel + 0.5).clip(0, 1)
-            image = image + cover * (np.float32(colour)[:, None, None] - image)
+            image = image + cover * (np.array(colour, np.float32)[:, None, None] - image)
         return image.round().astype(np.uint8).transpose(1, 2, 0).copy()
 
     def discs(self, objects: np.ndarray) -> list[tuple[np.ndarray, float, tuple[int, int, int]]]:

@@ -347,9 +347,8 @@ def write_cache(episodes: Iterable[Episode], size: int, folder: Path) -> None:
             check(count == len(e.state) == len(e.action), f"{e.source} has {lengths}; they must be equally many")
             check(not e.fov or KEYS.rules["fov"][0](e.fov), f"{e.source}: fov must be two angles in degrees")
             states.write(e.state.tobytes())
-            tasks.write(
-                np.int32([index["tasks"].setdefault(t.strip(), len(index["tasks"])) for t in e.tasks]).tobytes()
-            )
+            numbers = [index["tasks"].setdefault(task.strip(), len(index["tasks"])) for task in e.tasks]
+            tasks.write(np.array(numbers, np.int32).tobytes())
             index["episodes"].append({"length": count, "group": e.group, "fov": e.fov})
     check(index["episodes"], "the dataset lists no episodes; name one that does")
     common.write_json(folder / "index.json", index)
@@ -370,7 +369,7 @@ def cache_of(name: str, cfg: Config) -> Path:
     listing = path if path.is_file() else path / "episodes.jsonl"
     if (path / "meta/info.json").is_file():
         episodes = read_lerobot(path, cfg)
-        files = sorted(file for part in path.iterdir() if part.name[0] != "." for file in part.glob("**/*.*"))
+        files = sorted(file for part in ("meta", "data", "videos", "images") for file in path.glob(f"{part}/**/*.*"))
     else:
         check(listing.is_file(), f"{path} has neither episodes.jsonl nor LeRobot's meta/info.json; see docs/vla.md")
         episodes, files = read_episode_folder(listing, cfg), [listing]
@@ -471,7 +470,7 @@ def mirrored(x: np.ndarray, key: str, layout: Json, cfg: Config) -> np.ndarray:
     entries = [str(entry) for entry in cfg.mirror[key]]
     check(len(entries) == x.shape[-1], f"mirror needs one entry for each of the {x.shape[-1]} {key} dimensions")
     order = dimensions([entry.removeprefix("-") for entry in entries], layout[f"{key}_names"], "mirror")
-    return x[..., order] * np.float32([-1 if entry.startswith("-") else 1 for entry in entries])
+    return x[..., order] * np.array([-1 if entry.startswith("-") else 1 for entry in entries], np.float32)
 
 
 def augment(images: np.ndarray, fov: list[float], cfg: Config, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
@@ -481,7 +480,7 @@ def augment(images: np.ndarray, fov: list[float], cfg: Config, rng: np.random.Ge
     top, left = rng.integers(size - side + 1, size=2)
     x = np.stack([resize(image[top : top + side, left : left + side], size) for image in images]).astype(np.float32)
     brightness, contrast, saturation = (1 + rng.uniform(-cfg.jitter, cfg.jitter, 3)).tolist()
-    grey = x @ np.float32([[0.299], [0.587], [0.114]])
+    grey = x @ np.array([[0.299], [0.587], [0.114]], np.float32)
     x = brightness * (grey.mean() + contrast * (grey - grey.mean() + saturation * (x - grey)))
     narrowed = np.degrees(2 * np.arctan(np.tan(np.radians(fov) / 2) * side / size))
     return x.clip(0, 255).round().astype(np.uint8), narrowed
@@ -660,9 +659,12 @@ def describe_backbone(cfg: Config) -> Json:
     """The first assets: the backbone's sizes, under the names that transformers gives them, and its revision."""
     if cfg.backbone == "tiny":
         sizes = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.width // 16}
-        vision = sizes | {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size}
-        text = sizes | {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY}
-        public: Json = {"model_type": "tiny", "vision_config": vision, "text_config": text}
+        public: Json = {
+            "model_type": "tiny",
+            "vision_config": sizes
+            | {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size},
+            "text_config": sizes | {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY},
+        }
         assets: Json = {"words": []}
     else:
         folder, revision = common.find_model(cfg.backbone)
@@ -670,16 +672,14 @@ def describe_backbone(cfg: Config) -> Json:
         kinds = public.get("model_type"), public.get("text_config", {}).get("model_type", "llama")
         known = kinds in [("idefics3", "llama"), ("smolvlm", "llama"), ("paligemma", "gemma2")]
         check(known, f"{cfg.backbone} is a {'/'.join(map(str, kinds))} model; backbone takes SmolVLM or PaliGemma 2")
-    gemma = public["model_type"] == "paligemma"
     # A hub config may leave out what equals transformers' defaults.
     vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
-    vision |= {"image_size": 224, "patch_size": 14 if gemma else 32, "layer_norm_eps": 1e-6} | public["vision_config"]
-    text = (
-        {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256} if gemma else {"num_attention_heads": 32}
-    )
-    text |= {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0} if gemma else {}
-    text |= {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0} | public["text_config"]
-    text |= text.get("rope_parameters") or {}
+    vision |= {"image_size": 224, "patch_size": 14, "layer_norm_eps": 1e-6} | public["vision_config"]
+    text: Json = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+    if public["model_type"] == "paligemma":
+        text |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+        text |= {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0}
+    text |= public["text_config"] | (public["text_config"].get("rope_parameters") or {})
     head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
     assets["architecture"] = {
         "family": public["model_type"],
@@ -700,7 +700,7 @@ def describe_backbone(cfg: Config) -> Json:
         "head_dim": head_dim,
         "eps": text["rms_norm_eps"],
         "theta": text["rope_theta"],
-        "scale": text.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        "scale": (text.get("query_pre_attn_scalar") or head_dim) ** -0.5,
         "softcap": text.get("attn_logit_softcapping"),
     }
     side = vision["patch_size"] * assets["architecture"]["shuffle"]
@@ -1089,9 +1089,9 @@ def rollouts(policy: "Policy", make_env: Callable[[], Any], scenes: range, wrong
 PICTURED = 6  # scenes in the picture
 
 
-def draw_rollouts(rows: list[list[Json]], out_dir: Path) -> None:
+def draw_rollouts(rows: list[list[Json]], path: Path) -> None:
     """The simulator's own drawings if it has svg(); otherwise some frames from the first camera."""
-    out_dir.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     cells = [(x, y, e) for y, row in enumerate(rows) for x, e in enumerate(row)]
     for _, y, e in cells:
         e["outcome"] = ("wrong instruction: " if y else "") + ("success" if e["success"] else "no success")
@@ -1103,7 +1103,7 @@ def draw_rollouts(rows: list[list[Json]], out_dir: Path) -> None:
         ]
         size = f'width="{210 * len(rows[0])}" height="{245 * len(rows)}" font-size="11" font-family="sans-serif"'
         page = f'<svg xmlns="http://www.w3.org/2000/svg" {size}><rect width="100%" height="100%" fill="white"/>'
-        (out_dir / "rollouts.svg").write_text(page + "".join(shapes) + "</svg>", encoding="utf-8")
+        path.with_suffix(".svg").write_text(page + "".join(shapes) + "</svg>", encoding="utf-8")
         return
     try:
         figure = common.need("matplotlib.figure", "plot").Figure(figsize=(8, 1.4 * len(cells)), layout="constrained")
@@ -1113,11 +1113,12 @@ def draw_rollouts(rows: list[list[Json]], out_dir: Path) -> None:
         axes.imshow(np.hstack([e["film"][i] for i in np.linspace(0, len(e["film"]) - 1, 8, dtype=int)]))
         axes.set_title(f"{e['task']} ({e['outcome']})", fontsize=9, parse_math=False)
         axes.axis("off")
-    figure.savefig(out_dir / "rollouts.png")
+    figure.savefig(path.with_suffix(".png"))
 
 
 def evaluate(model: Model, val_sets: dict[str, Frames], assets: Json, run: common.Run) -> Json:
-    cfg, metrics, pictured = run.cfg, {}, []
+    cfg, pictured = run.cfg, []
+    metrics: Json = {}
     for name, frames in val_sets.items():
         prefix = f"val/{name}/" if name else "val/"
         metrics |= {prefix + key: value for key, value in action_errors(model, frames, run).items()}
@@ -1130,7 +1131,7 @@ def evaluate(model: Model, val_sets: dict[str, Frames], assets: Json, run: commo
                 metrics[key] = sum(e["success"] for e in episodes) / len(episodes)
                 pictured.append(episodes[:PICTURED])
         if common.RANK == 0:
-            draw_rollouts(pictured, run.out_dir)
+            draw_rollouts(pictured, run.out_dir / ("rollouts" if cfg.mode == "train" else "rollouts_eval"))
     check(metrics, f"{cfg.data} has one episode, so none is held out; set val_data, or eval_every=0")
     return metrics
 
@@ -1197,7 +1198,8 @@ def predict(model: Model, assets: Json, run: common.Run) -> None:
     else:
         frames = Frames(cache_of(cfg.input, cfg), cfg, "all", cfg.max_samples)
         attach_robot(frames, cfg, assets)
-        robot, mine = frames.robot, {}
+        robot = frames.robot
+        mine: dict[int, np.ndarray] = {}
         for indices in common.eval_batches(run, len(frames), "predicting"):
             samples = [frames.sample(i, np.random.default_rng(i)) for i in indices]
             mine |= dict(zip(indices, sample_actions(model, robot, samples), strict=True))

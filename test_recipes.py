@@ -1,0 +1,881 @@
+"""Every test. What holds for all recipes runs on each file in recipes/ that has a smoke config, a user's copy too.
+
+pytest                           # no network, a few minutes
+pytest -m "real and not slow"    # public weights, and the real data under $RECIPES_DATA
+pytest -m slow                   # the full learning runs
+"""
+
+import contextlib
+import importlib
+import io
+import json
+import math
+import os
+import re
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import common
+from demos import tabletop
+from recipes import vla
+
+ROOT = Path(__file__).parent
+RECIPES = sorted(p.stem for p in ROOT.glob("recipes/*.py") if (ROOT / f"configs/{p.stem}_smoke.py").exists())
+every_recipe = pytest.mark.parametrize("recipe", RECIPES)
+cases = pytest.mark.parametrize
+
+# ------------------------------------------------------------------------------------------------------------- helpers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch(tmp_path_factory):
+    """All tests work in one temporary folder, and so share out/cache."""
+    torch.set_num_threads(1)  # as in the processes that we launch, so that results agree to the bit
+    with contextlib.chdir(tmp_path_factory.mktemp("work")):
+        yield
+
+
+def arguments(recipe, out, settings, smoke=True):
+    files = [str(ROOT / f"configs/{recipe}_smoke.py")] if smoke else []
+    return [str(ROOT / f"recipes/{recipe}.py"), *files, f"out_dir={out}", "device=cpu", *map(str, settings)]
+
+
+def run(recipe, out, *settings, status=0, smoke=True):
+    """Run a recipe in this process, which saves importing torch again."""
+    module, stdout, stderr = importlib.import_module(f"recipes.{recipe}"), io.StringIO(), io.StringIO()
+    with mock.patch("sys.argv", arguments(recipe, out, settings, smoke)), mock.patch("signal.signal"):
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+            try:
+                code = common.launch(module.main, module.config, module.KEYS) or 0
+            except SystemExit as stop:
+                code = stop.code
+    assert code == status, stdout.getvalue() + stderr.getvalue()
+    return stdout.getvalue() if status == 0 else stderr.getvalue()
+
+
+def refused(recipe, out, *settings):
+    message = run(recipe, out, *settings, status=2)
+    assert message.startswith("error: ") and message.count("\n") == 1, message
+    return message
+
+
+def start(recipe, out, *settings, ranks=0):
+    """Start a recipe under torchrun on loopback, or with ranks=0 under plain python."""
+    torchrun = f"-m torch.distributed.run --nproc_per_node={ranks} --local-addr=127.0.0.1".split()
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *(torchrun if ranks else []), *arguments(recipe, out, settings)]
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    return subprocess.Popen(command, env=env, text=True, stdout=-1, stderr=subprocess.STDOUT, start_new_session=True)
+
+
+def launch(recipe, out, *settings, ranks=0, status=0):
+    process = start(recipe, out, *settings, ranks=ranks)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def rows(out):
+    return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+
+
+def curve(out, key="train/loss"):
+    return [(row["step"], row[key]) for row in rows(out) if key in row]
+
+
+def evaluation(recipe, out, *settings, smoke=True):
+    return json.loads(run(recipe, out, "mode=eval", *settings, smoke=smoke).splitlines()[-1])
+
+
+def weights(folder):
+    found = common.read_weights(Path(folder))
+    return {name: stored.rows(0, stored.shape[0]) for name, stored in found.items() if not name.startswith("adam/")}
+
+
+def assert_same_run(a, b, tolerance=0.0):
+    assert [row["step"] for row in rows(a)] == [row["step"] for row in rows(b)]
+    for ours, theirs in zip(rows(a), rows(b), strict=True):
+        for key in (k for k in ours if k.startswith(("val/", "train/loss", "train/lr", "train/grad_norm"))):
+            assert ours[key] == pytest.approx(theirs[key], abs=tolerance, rel=tolerance * key.startswith("val/")), key
+    torch.testing.assert_close(weights(a / "final"), weights(b / "final"), rtol=0, atol=tolerance * 100)
+
+
+def unbroken(recipe):
+    """The smoke run in one process, which the others are compared with."""
+    run(recipe, f"unbroken_{recipe}", "save_every=3")
+    return Path(f"unbroken_{recipe}")
+
+
+def real_data(name):
+    path = Path(ROOT, os.environ.get("RECIPES_DATA", "no data"), name)
+    if not path.exists():
+        pytest.skip(f"needs $RECIPES_DATA/{name}")
+    return path
+
+
+def public_model(name):
+    try:
+        return common.find_model(name)[0]
+    except common.UserError as error:
+        pytest.skip(str(error))
+
+
+# ----------------------------------------------------------------------------------------------- every recipe: layouts
+
+
+@every_recipe
+@cases(
+    "ranks, settings",
+    [
+        (0, "micro_batch_size=3 activation_checkpointing=true workers=2"),
+        (2, "strategy=ddp micro_batch_size=1"),  # seven samples: the second rank's last pass is a filler
+        (3, "strategy=fsdp micro_batch_size=2"),
+    ],
+)
+def test_layout_does_not_change_the_run(recipe, ranks, settings, tmp_path):
+    launch(recipe, tmp_path, *settings.split(), ranks=ranks)
+    assert_same_run(tmp_path, unbroken(recipe), 1e-5)
+
+
+@every_recipe
+def test_checkpoints_pass_between_layouts(recipe, tmp_path):
+    launch(recipe, tmp_path, "strategy=zero2", "activation_checkpointing=true", "stop_after=2", ranks=3)
+    run(recipe, tmp_path, "stop_after=4")
+    launch(recipe, tmp_path, "strategy=hsdp", ranks=2)
+    assert_same_run(tmp_path, unbroken(recipe), 1e-5)
+
+
+@every_recipe
+def test_bf16_stays_close_and_keeps_fp32_weights(recipe, tmp_path):
+    run(recipe, tmp_path, "precision=bf16", "eval_every=6")
+    ours, exact = np.array(curve(tmp_path)), np.array(curve(unbroken(recipe)))
+    assert ours == pytest.approx(exact, rel=0.02) and (ours != exact).any()
+    assert {tensor.dtype for tensor in weights(tmp_path / "final").values()} == {torch.float32}
+
+
+@pytest.mark.slow
+@every_recipe
+def test_compile_does_not_change_the_run(recipe, tmp_path):
+    run(recipe, tmp_path, "compile=true")
+    assert_same_run(tmp_path, unbroken(recipe), 1e-4)
+
+
+# ------------------------------------------------------------------------------------------------ every recipe: resume
+
+
+@every_recipe
+def test_resume_is_exact_at_every_step(recipe, tmp_path):
+    for step in range(1, 6):  # the VLA's backbone starts to train at step 3
+        assert f"stopped at step {step}" in run(recipe, tmp_path, f"stop_after={step}")
+    run(recipe, tmp_path)
+    assert_same_run(tmp_path, unbroken(recipe))
+    assert "is finished" in run(recipe, tmp_path)
+
+
+@every_recipe
+def test_resume_is_exact_on_four_ddp_ranks(recipe, tmp_path):
+    launch(recipe, tmp_path / "a", "save_every=2", "keep_last=0", ranks=4)
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("final", "step_*4", "step_*6"))
+    assert "resuming at step 2" in launch(recipe, tmp_path / "b", ranks=4)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@every_recipe
+@cases("number, ranks", [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
+def test_a_signal_saves(recipe, number, ranks, tmp_path):
+    settings = ["steps=100_000", "eval_every=0", "save_every=0", "workers=1"]
+    process, log = start(recipe, tmp_path, *settings, ranks=ranks), tmp_path / "metrics.jsonl"
+    while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
+        time.sleep(0.05)
+    os.killpg(process.pid, number)  # as a terminal does: data workers get it too
+    output = process.communicate(timeout=60)[0]
+    step = rows(tmp_path)[-1]["step"]
+    assert f"stopped at step {step}" in output and (ranks or process.returncode == 0), output
+    assert f"resuming at step {step}" in run(recipe, tmp_path, *settings, f"stop_after={step + 1}", "workers=0")
+
+
+@every_recipe
+def test_a_damaged_checkpoint_falls_back(recipe, tmp_path):
+    run(recipe, tmp_path, "save_every=2", "stop_after=4")
+    shard = next(tmp_path.glob("checkpoints/step_00000004/*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    assert "Falling back" in run(recipe, tmp_path)
+    assert_same_run(tmp_path, unbroken(recipe))
+
+
+@every_recipe
+def test_a_restart_with_other_settings(recipe, tmp_path):
+    run(recipe, tmp_path, "stop_after=3")
+    assert re.search("lr=.* there, 0.5 here.*overwrite=true", refused(recipe, tmp_path, "lr=0.5"))
+    assert "differs in content" in refused(recipe, tmp_path, "data={'demo': 2}")
+    assert "at least as many steps" in refused(recipe, tmp_path, "steps=2")
+    assert "from 6 to 4 steps" in run(recipe, tmp_path, "steps=4")
+    with mock.patch("common.source_of", lambda script: "# edited"):
+        assert "was edited" in refused(recipe, tmp_path, "steps=4")
+        assert "goes on with the new code" in run(recipe, tmp_path, "steps=5")
+    (tmp_path / "notes.txt").write_text("mine")
+    run(recipe, tmp_path, "overwrite=true")
+    assert_same_run(tmp_path, unbroken(recipe))
+    assert (tmp_path / "notes.txt").exists()
+
+
+@every_recipe
+def test_resume_from_and_init_from(recipe, tmp_path):
+    source = unbroken(recipe)
+    middle = source / "checkpoints/step_00000003"
+    run(recipe, tmp_path / "same", f"resume_from={middle}", "eval_every=0", smoke=False)
+    torch.testing.assert_close(weights(tmp_path / "same/final"), weights(source / "final"), rtol=0, atol=0)
+    run(recipe, tmp_path / "still", f"resume_from={middle}", "lr=0")
+    run(recipe, tmp_path / "new", f"init_from={middle}", "lr=0", "seed=1")
+    for name, first_step in (("still", 4), ("new", 1)):
+        torch.testing.assert_close(weights(tmp_path / name / "final"), weights(middle), rtol=0, atol=0)
+        assert curve(tmp_path / name)[0][0] == first_step
+
+
+@every_recipe
+def test_a_diverged_run_keeps_its_last_good_checkpoint(recipe, tmp_path):
+    assert "non-finite" in refused(recipe, tmp_path, "lr=1e30", "save_every=1", "log_every=100", "eval_every=0")
+    assert all(tensor.isfinite().all() for tensor in weights(common.checkpoints(tmp_path)[-1]).values())
+
+
+# ------------------------------------------------------------------------------------ every recipe: folder, logs, input
+
+
+@every_recipe
+def test_evaluation_is_repeatable_and_leaves_training_alone(recipe, tmp_path):
+    last = rows(unbroken(recipe))[-1]
+    assert last.pop("step") == 6 and last["val/samples"] == 21
+    shutil.copytree(unbroken(recipe) / "final", tmp_path / "moved")
+    assert evaluation(recipe, tmp_path / "elsewhere", f"init_from={tmp_path / 'moved'}") == last
+    run(recipe, tmp_path / "quiet", "eval_every=0")
+    assert curve(tmp_path / "quiet") == curve(unbroken(recipe)) and not curve(tmp_path / "quiet", "val/samples")
+
+
+@every_recipe
+def test_a_large_final_is_sharded(recipe, tmp_path):
+    with mock.patch("common.SHARD_BYTES", 30_000):
+        run(recipe, tmp_path)
+    index = common.read_json(tmp_path / "final/model.safetensors.index.json")["weight_map"]
+    assert len(set(index.values())) > 2 and all(name in load_file(tmp_path / "final" / index[name]) for name in index)
+    assert evaluation(recipe, tmp_path) == evaluation(recipe, unbroken(recipe))
+
+
+@every_recipe
+def test_keep_best_survives_a_restart(recipe, tmp_path):
+    metric = next(iter(importlib.import_module(f"recipes.{recipe}").config["best_metric"]))
+    for goal, pick in (("min", min), ("max", max)):
+        out = tmp_path / goal
+        settings = ["eval_every=1", "keep_last=1", "keep_best=1", f"best_metric={ {metric: goal} }"]
+        run(recipe, out, *settings, "stop_after=4")
+        run(recipe, out, *settings)
+        best = pick(curve(out, metric)[1:], key=lambda point: point[1])[0]
+        assert {int(folder.name[5:]) for folder in common.checkpoints(out)} == {best, 6}
+
+
+@every_recipe
+def test_help_explains_every_key(recipe):
+    lines = run(recipe, "unused", "--help").splitlines()
+    for key in importlib.import_module(f"recipes.{recipe}").config:
+        assert any(re.match(rf"  {key}=.*  \S", line) for line in lines), key
+
+
+@every_recipe
+@cases(
+    "setting, words",
+    [
+        ("batchsize=4", "did you mean 'batch_size'"),
+        ("lr=fast", "lr must be a number"),
+        ("lr=-1", "lr must be a number"),
+        ("steps=1.5", "whole number"),
+        ("batch_size=0", "above 0"),
+        ("compile=maybe", "true or false"),
+        ("strategy=fdsp", "ddp, fsdp, zero2, hsdp"),
+        ("betas=[0.9]", "two numbers"),
+        ("data={'demo': 0}", "weight above 0"),
+        ("data={demo: 1}", "quotes"),
+        ("data=nowhere", "nowhere"),
+        ("val_data=nowhere", "nowhere"),
+        ("init_from=./nowhere", "nowhere: no such folder"),
+        ("resume_from=out", "out/config.json"),
+        ("configs/nothing.py", "configs/nothing.py"),
+        (ROOT / "LICENSE", "LICENSE"),
+        ("mode=predict", "init_from"),
+    ],
+)
+def test_bad_input_gets_one_message(recipe, setting, words, tmp_path):
+    assert words in refused(recipe, tmp_path / "run", setting)
+    assert not (tmp_path / "run").exists()
+
+
+@every_recipe
+def test_bad_input_under_torchrun_gets_one_message(recipe, tmp_path):
+    (tmp_path / "config.json").write_text('{"someone": "else"}')  # only rank 0 looks at it
+    output = launch(recipe, tmp_path, ranks=2, status=1)
+    assert output.count("error: ") == 1 and "another out_dir" in output and "common.py" not in output, output
+    assert re.search(r"exitcode\s*: 2", output)
+
+
+# -------------------------------------------------------------------------------------------------------------- common
+
+
+def test_wandb_and_tensorboard_get_every_row(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    settings = ["wandb=offline", "wandb_args={'project': 'proj-x'}", "wandb_artifacts=true", "tensorboard=true"]
+    run("vla", tmp_path, *settings, "stop_after=2")
+    run("vla", tmp_path, *settings)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
+    assert np.array([(e.step, e.value) for e in events]) == pytest.approx(np.array(curve(tmp_path)))
+    files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{common.read_json(tmp_path / 'config.json')['id']}.wandb"}
+    written = b"".join(file.read_bytes() for file in files)
+    assert all(word in written for word in (b"proj-x", b"val/success", b"model.safetensors"))
+
+
+def test_later_settings_win_and_take_their_keys_type(tmp_path):
+    (tmp_path / "a.py").write_text("config = {'epochs': 2, 'lr': 1, 'betas': (0.8, 0.9)}")
+    typed = "lr=1e-4 steps=10_000 compile=FALSE out_dir=2024 save_every=1e3".split()
+    from_files, given = common.parse_args([str(tmp_path / "a.py"), *typed, "data={'a': 1, 'b': 3}"], vla.config, {})
+    assert from_files == {"epochs": 2.0, "steps": 0, "lr": 1.0, "betas": [0.8, 0.9]}
+    expected = {"lr": 1e-4, "steps": 10_000, "epochs": 0, "compile": False, "out_dir": "2024", "save_every": 1000}
+    assert given == expected | {"data": {"a": 1, "b": 3}} and type(given["save_every"]) is int
+
+
+def test_any_typed_value_parses_or_is_refused():
+    rng, pieces = np.random.default_rng(0), [*"[]{}(),:'-.e01 ", "nan", "1e999", "True", "None", "'a'", "{'a':", "[1,"]
+    for key in rng.choice(list(vla.config), 5000):
+        text = "".join(rng.choice(pieces, rng.integers(5)))
+        with contextlib.suppress(common.UserError):
+            value = common.parse_args([f"{key}={text}"], vla.config, vla.KEYS.rules)[1][key]
+            assert type(value) is type(vla.config[key]) or key.endswith("data")
+
+
+@cases("path", sorted(ROOT.glob("configs/*.py")), ids=lambda path: path.stem)
+def test_shipped_configs_parse(path):
+    module = importlib.import_module("recipes." + max((r for r in RECIPES if path.stem.startswith(r)), key=len))
+    assert set(common.parse_args([str(path)], module.config, module.KEYS.rules)[0]) >= {"batch_size"}
+
+
+@cases("schedule", ["cosine", "linear", "constant"])
+def test_schedule_matches_transformers(schedule):
+    from transformers import get_scheduler
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    reference = get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, 10, 100).lr_lambdas[0]
+    run = SimpleNamespace(steps=100, cfg=SimpleNamespace(warmup_steps=0.1, schedule=schedule, min_lr_ratio=0.2))
+    expected = [reference(s + 1) for s in range(10)] + [0.2 + 0.8 * reference(s) for s in range(10, 100)]
+    assert [common.lr_factor(run, step) for step in range(100)] == pytest.approx(expected)
+
+
+def test_sample_order():
+    for size in [1, 2, 3, 4, 5, 16, 17, 1000]:
+        assert sorted(common.permute(i, size, common.stable_hash(size)) for i in range(size)) == list(range(size))
+    stream = common.Stream(SimpleNamespace(seed=0, data={"a": 2, "b": 0.25}), [range(5), range(12)], list)
+    drawn = [stream.locate(position) for position in range(4 * 13)]
+    assert Counter(source for source, _ in drawn[:13]) == {0: 10, 1: 3}
+    assert Counter(drawn) == {(0, i): 8 for i in range(5)} | {(1, i): 1 for i in range(12)}
+    assert drawn[:6] == [(1, 9), (0, 0), (0, 4), (0, 4), (0, 2), (1, 5)], "stored runs would resume on other samples"
+
+
+def test_public_weights_in_shards_and_as_bin(tmp_path):
+    tensors = {"a": torch.randn(5, 2), "b": torch.randn(3)}
+    for suffix, name, save in (("safetensors", "model", save_file), ("bin", "pytorch_model", torch.save)):
+        (tmp_path / suffix).mkdir()
+        for number, key in enumerate(tensors, 1):
+            save({key: tensors[key]}, tmp_path / suffix / f"{name}-0000{number}-of-00002.{suffix}")
+        torch.testing.assert_close(weights(tmp_path / suffix), tensors)
+    torch.save({"a": partial(print, "code")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(common.UserError, match="pytorch_model.bin"):
+        common.read_weights(tmp_path)
+
+
+# ---------------------------------------------------------------------------------------------------------- vla: model
+
+
+def vla_config(**settings):
+    return common.Config(**vla.config | settings)
+
+
+def vla_model(**settings):
+    """A model with its public weights; all others are random, so that no branch is switched off."""
+    cfg = vla_config(**settings)
+    assets = vla.describe_backbone(cfg) | {"cameras": 2, "state_dim": 5, "action_dim": 4}
+    with torch.device("meta"):
+        model = vla.Model(cfg, assets)
+    base = vla.public_weights(model, cfg, assets)
+    common.fill(model, torch.device("cpu"), None, base, lambda name, shape: torch.randn(shape) * 0.2)
+    return model, assets
+
+
+def vla_batch(model, assets, tasks):
+    stats = {"state_mean": np.zeros(3), "state_std": np.ones(3), "target_std": np.ones((model.cfg.chunk, 3))}
+    observe = vla.Observer(model.cfg, assets, vla.Robot({"relative_dims": [], "stats": stats}))
+    rng, size = np.random.default_rng(0), model.cfg.image_size
+    images = rng.integers(256, size=(len(tasks), 2, size, size, 3), dtype=np.uint8)
+    return vla.collate(
+        [observe(x, task, rng.normal(size=3), [60, 40], rng) for x, task in zip(images, tasks, strict=True)]
+    )
+
+
+@pytest.fixture(scope="session")
+def paligemma(tmp_path_factory):
+    """A small random PaliGemma 2. Large weights and a low cap, so that a missing soft-cap shows."""
+    import tokenizers
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text = {"model_type": "gemma2", "vocab_size": 40, "num_key_value_heads": 2, "head_dim": 12}
+    text |= {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0}
+    vision = sizes | {"image_size": 28, "patch_size": 14, "projection_dim": 32, "vision_use_head": False}
+    config = transformers.PaliGemmaConfig(
+        vision_config=vision, text_config=sizes | text, image_token_index=39, projection_dim=32, hidden_size=32
+    )
+    config._attn_implementation = "eager"
+    torch.manual_seed(0)
+    model, folder = transformers.PaliGemmaForConditionalGeneration(config).eval(), tmp_path_factory.mktemp("paligemma")
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    model.save_pretrained(folder, max_shard_size="50KB")
+    vocabulary = {word: i for i, word in enumerate("<pad> <unk> <bos> \n put the red block".split(" "))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    tokenizer.add_special_tokens(["<bos>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder, model
+
+
+@cases("prefix", ["vision_tower.", "vision_tower.vision_model."])
+@torch.no_grad()
+def test_paligemma_matches_transformers(paligemma, prefix, tmp_path):
+    folder, reference = paligemma
+    tensors = {re.sub(r"vision_tower\.(vision_model\.)?", prefix, k): v for k, v in weights(folder).items()}
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*"))
+    save_file(tensors, tmp_path / "model.safetensors")
+    model, assets = vla_model(backbone=str(tmp_path), image_size=28)
+    model.cognition.copy_(model.backbone.embed_tokens.weight[10])
+    batch = vla_batch(model, assets, ["put the red block", "red"])
+    assert batch["ids"][1].tolist() == [vla.IMAGE] * 8 + [2, 6, 3, vla.COGNITION] + [vla.PAD] * 3
+    for row, z in enumerate(model.think(batch)):
+        ids = torch.tensor(
+            [[{vla.IMAGE: 39, vla.COGNITION: 10}.get(i, i) for i in batch["ids"][row].tolist() if i != vla.PAD]]
+        )
+        pixels = batch["images"][row].permute(0, 3, 1, 2) / 127.5 - 1
+        hidden = reference.model(ids, pixels, token_type_ids=torch.zeros_like(ids)).last_hidden_state
+        torch.testing.assert_close(z, hidden[0, -1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.real
+@cases("size", [512, 192])
+@torch.no_grad()
+def test_smolvlm_matches_transformers(size):
+    import transformers
+
+    folder = public_model(name := "HuggingFaceTB/SmolVLM-256M-Instruct")
+    model, assets = vla_model(backbone=name, image_size=size)
+    model.cognition.copy_(model.backbone.embed_tokens.weight[10])
+    batch = vla_batch(model, assets, ["pick up 12 cups"])
+    ids = torch.tensor([[{vla.IMAGE: 49190, vla.COGNITION: 10}.get(i, i) for i in batch["ids"][0].tolist()]])
+    image = "<fake_token_around_image><global-img>" + "<image>" * (size // 64) ** 2 + "<fake_token_around_image>"
+    prompt = f"<|im_start|>User:{image}{image}pick up 12 cups<end_of_utterance>\nAssistant:"
+    assert ids[0, :-1].tolist() == transformers.AutoTokenizer.from_pretrained(folder)(prompt).input_ids
+    assert not {49190, 49279} & set(vla.Observer(model.cfg, assets, None).encode("<image><end_of_utterance>"))
+    reference = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    hidden = reference(ids, pixel_values=batch["images"].permute(0, 1, 4, 2, 3) / 127.5 - 1).last_hidden_state
+    torch.testing.assert_close(model.think(batch), hidden[:, -1], rtol=0, atol=1e-4)
+
+
+def test_vitras_head_has_its_published_size():
+    with torch.device("meta"):
+        head = vla.Head(vla_config(**runpy.run_path(ROOT / "configs/vla_paligemma.py")["config"]), 2304, 212, 192)
+    assert round(sum(p.numel() for p in head.parameters()) / 1e6) == 137
+    assert vla.ALPHA_BAR[[0, 50, 90, 99]] == pytest.approx([0.999369, 0.478265, 0.019544, 2.43e-7], rel=1e-3)
+
+
+@cases("target", ["action", "noise"])
+@cases("guidance", [1.0, 5.0])
+def test_ddim_with_a_perfect_head_lands_on_the_guided_action(target, guidance):
+    model, assets = vla_model(target=target, guidance=guidance)
+    seen = []
+
+    def perfect(x, t, z, drop_z, batch):  # the action is 2 with z, and 1 without
+        seen.append(t[0, 0].item())
+        clean, alpha_bar = torch.where(drop_z, 1.0, 2.0)[..., None, None].expand_as(x), vla.ALPHA_BAR[seen[-1]]
+        return clean if target == "action" else (x - alpha_bar**0.5 * clean) / (1 - alpha_bar) ** 0.5
+
+    model.head.forward = perfect
+    chunk = model.generate(vla_batch(model, assets, ["a"]))
+    assert seen == list(range(90, -1, -10))
+    torch.testing.assert_close(chunk, torch.tensor([1 + guidance] * 3 + [0.0]).expand(1, 8, 4), atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_what_is_masked_or_later_has_no_effect():
+    model, assets = vla_model(fov=[60, 40])
+    batch = vla_batch(model, assets, ["a", "a much longer instruction"])
+    alone = {key: value[:1] for key, value in batch.items() if key != "counts"}
+    alone["ids"] = alone["ids"][alone["ids"] != vla.PAD][None]
+    torch.testing.assert_close(model.think(alone), model.think(batch)[:1])
+    assert not torch.allclose(model.think(batch | {"fov": batch["fov"] / 2}), model.think(batch))
+
+    batch |= {"action": torch.randn(2, 8, 4), "noise": torch.randn(2, 3, 8, 4), "t": torch.randint(100, (2, 3))}
+    batch["drop_z"] = torch.zeros(2, 3, dtype=torch.bool)
+    before = model(batch)
+    batch["action_mask"][:, 5:] = 0
+    torch.testing.assert_close(model(batch)[:, :, :5], before[:, :, :5])
+    dirty = batch | {key: batch[key] + 99 * (1 - batch[f"{key}_mask"]) for key in ("action", "state")}
+    assert vla.loss_sums(model(dirty), dirty, model.cfg) == vla.loss_sums(model(batch), batch, model.cfg)
+
+
+def test_what_trains_when(tmp_path):
+    run("vla", tmp_path / "start", "lr=0", "fov=[60,40]")
+    run("vla", tmp_path / "run", "save_every=3", "freeze_vision=true", "fov=[60,40]")
+    run("vla", tmp_path / "head", "lr=0", "head_lr=1e-3", "fov=[60,40]")
+    first = weights(tmp_path / "start/final")
+
+    def moved(folder):
+        names = [name for name, tensor in weights(tmp_path / folder).items() if not torch.equal(tensor, first[name])]
+        return {name.split(".")[name.startswith("backbone")] for name in names}
+
+    new = {"head", "cognition", "embed_fov"}
+    assert moved("run/checkpoints/step_00000003") == moved("head/final") == new
+    assert moved("run/final") == new | {"projector", "embed_tokens", "layers", "norm"}
+
+
+def test_lora_saves_only_what_changed_and_pins_its_base(paligemma, tmp_path):
+    base, out = shutil.copytree(paligemma[0], tmp_path / "base"), tmp_path / "run"
+    settings = [f"backbone={base}", "image_size=28", "lora_rank=2", "freeze_vision=true", "target=noise"]
+    launch("vla", out, *settings, "strategy=fsdp", "stop_after=4", ranks=2)
+    run("vla", out, *settings)
+    run("vla", tmp_path / "one", *settings)
+    assert_same_run(out, tmp_path / "one", 1e-5)
+    saved = {name: tensor for name, tensor in weights(out / "final").items() if name.startswith("backbone")}
+    assert all(re.search("lora|projector", name) and tensor.any() for name, tensor in saved.items())
+    assert evaluation("vla", out)["val/action_mse"] == rows(out)[-1]["val/action_mse"]
+    assert vla.Policy.load(out)(tabletop.Tabletop().reset(seed=0)[0]).shape == (8, 3)
+    assert "lora" in refused("vla", tmp_path / "dropped", f"init_from={out}", "lora_rank=0")
+    shard = sorted(base.glob("*.safetensors"))[0]
+    save_file({name: tensor + 1 for name, tensor in load_file(shard).items()}, shard)
+    assert "not those that the run was trained on" in refused("vla", out, "mode=eval")
+
+
+# ----------------------------------------------------------------------------------------------------------- vla: data
+
+
+def write_video(path, values):
+    """Each frame is one grey level, which serves as its number."""
+    import av
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as video:
+        stream = video.add_stream("libx264", 30, {"crf": "1", "g": "4"})
+        stream.width, stream.height = 32, 16
+        for value in values:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((16, 32, 3), value, np.uint8), format="rgb24")))
+        video.mux(stream.encode())
+
+
+def write_table(path, columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def irregular_lerobot(root, version):
+    """Gaps in the numbers, stale totals, split actions, a blank task, late timestamps and a camera without files."""
+    from PIL import Image
+
+    def png(value):
+        Image.new("RGB", (8, 8), (value,) * 3).save(buffer := io.BytesIO(), "png")
+        return {"bytes": buffer.getvalue(), "path": None}
+
+    episodes = {3: [10, 20, 30, 40, 50], 1007: [60, 70, 80], 1009: [90, 100, 110, 120]}
+    records = [
+        {"episode_index": e, "task_index": int(e == 1007), "timestamp": 5.0, "observation.state": [v, -v]}
+        | {"action.arm": [v + 1, 7], "action.grip": v + 2, "observation.images.still": png(v)}
+        for e, values in episodes.items()
+        for v in values
+    ]
+    features = {"observation.state": {"dtype": "float32", "names": {"motors": ["a", "b"]}}}
+    features |= {"action.arm": {"dtype": "float32", "names": [["a", "b"]]}, "action.grip": {"dtype": "float32"}}
+    features |= {f"observation.images.{name}": {"dtype": "video", "shape": [3, 16, 32]} for name in ("b", "a", "gone")}
+    features["observation.images.still"] = {"dtype": "image"}
+    info = {"codebase_version": version, "fps": 30, "total_episodes": 99, "chunks_size": 1000, "features": features}
+    listed = [{"episode_index": e, "tasks": ["lift" if e != 1007 else ""], "length": 1} for e in episodes]
+    tasks = {"task_index": [0, 1], "__index_level_0__": ["lift", ""]}
+    if version == "v3.0":
+        info["data_path"] = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+        info["video_path"] = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+        write_table(root / "data/chunk-000/file-000.parquet", pa.Table.from_pylist(records))
+        for name, file, lead in (("a", 0, 0), ("b", 2, 7)):
+            key, values = f"videos/observation.images.{name}", [255] * lead + sum(episodes.values(), [])
+            write_video(root / key / f"chunk-000/file-00{file}.mp4", values)
+            for row, first in zip(listed, (0, 5, 8), strict=True):
+                row |= {"data/chunk_index": 0, "data/file_index": 0, f"{key}/chunk_index": 0, f"{key}/file_index": file}
+                row[f"{key}/from_timestamp"] = (lead + first) / 30
+        write_table(root / "meta/episodes/chunk-000/file-000.parquet", pa.Table.from_pylist(listed))
+        write_table(root / "meta/tasks.parquet", tasks)
+    else:
+        chunk = "episode_chunk" if version == "v2.1" else "chunk_index"
+        info["data_path"] = f"data/chunk-{{{chunk}:03d}}/episode_{{episode_index:06d}}.parquet"
+        info["video_path"] = f"videos/chunk-{{{chunk}:03d}}/{{video_key}}/episode_{{episode_index:06d}}.mp4"
+        for e, values in episodes.items():
+            own = pa.Table.from_pylist([record for record in records if record["episode_index"] == e])
+            write_table(root / f"data/chunk-{e // 1000:03d}/episode_{e:06d}.parquet", own)
+            for name in "ab":
+                write_video(
+                    root / f"videos/chunk-{e // 1000:03d}/observation.images.{name}/episode_{e:06d}.mp4", values
+                )
+        write_jsonl(root / "meta/episodes.jsonl", listed)
+        write_jsonl(root / "meta/tasks.jsonl", [{"task_index": 0, "task": "lift"}, {"task_index": 1, "task": ""}])
+    (root / "meta/info.json").write_text(json.dumps(info))
+    return root
+
+
+def frames_of(path, part="all", **settings):
+    cfg = vla_config(**settings)
+    frames = vla.Frames(vla.cache_of(str(path), cfg), cfg, part, 0)
+    sizes = {"cameras": len(frames.layout["cameras"]), "state_dim": 5, "action_dim": 5}
+    assets = vla.describe_backbone(cfg) | sizes | {"robots": [vla.measure_robot([frames], cfg)]}
+    vla.attach_robot(frames, cfg, assets | {"words": ["left", "right"]})
+    return frames
+
+
+@cases("version", ["v2.0", "v2.1", "v3.0"])
+def test_lerobot_as_it_is_on_disk(version, tmp_path):
+    frames, values = frames_of(irregular_lerobot(tmp_path, version)), np.arange(10, 130, 10)
+    names = {"state_names": ["a", "b"], "action_names": ["a", "b", "action.grip"]}
+    assert frames.layout == {"fps": 30, "cameras": ["a", "b", "still"], **names} and frames.ends.tolist() == [5, 8, 12]
+    assert frames.array("action").tolist() == [[v + 1, 7, v + 2] for v in values]
+    assert np.abs(frames.array("images") - values[:, None]).max() <= 2  # every pixel of every camera is on time
+    assert [frames.tasks[i] for i in frames.array("task")[:, 0]] == ["lift"] * 5 + [""] * 3 + ["lift"] * 4
+    assert frames.robot.stats["action_std"][1] == np.float32(0.01)
+    named = frames_of(tmp_path, cameras=["still", "observation.images.b"], action_keys=["action.grip"])
+    assert named.layout["cameras"] == ["still", "b"] and named.array("action").shape == (12, 1)
+    assert "set cameras=" in refused("vla", tmp_path / "run", f"data={tmp_path}", "cameras=['c']")
+    assert "gone" in refused("vla", tmp_path / "run", f"data={tmp_path}", "cameras=['gone']")
+
+
+def episode_folder(folder, count=3, size=2, **changes):
+    """A robot whose action is its next state."""
+    folder.mkdir(exist_ok=True)
+    for i in range(count):
+        rng = np.random.default_rng(i)
+        path = rng.normal(size=(13, size)).cumsum(axis=0) + 10 * i
+        arrays = {"state": path[:-1], "action": path[1:], "frames": rng.integers(256, size=(12, 48, 48, 3), dtype="u1")}
+        np.savez(folder / f"{i}.npz", **{k: v for k, v in (arrays | changes).items() if v is not None})
+    write_jsonl(folder / "episodes.jsonl", [{"task": "go left", "frames": f"{i}.npz"} for i in range(count)])
+    return folder
+
+
+def test_an_episode_list_as_people_save_it(tmp_path):
+    clean, rng = frames_of(episode_folder(tmp_path / "clean")).fingerprint, np.random.default_rng(0)
+    folder = episode_folder(tmp_path / "mes données")
+    lines = (folder / "episodes.jsonl").read_text().splitlines()
+    for _ in range(20):
+        title, end = rng.choice(["", "Robot episodes, May\n"]), str(rng.choice(["\n", "\r\n", "\n \n", "\r"]))
+        text = rng.choice(["", "\ufeff"]) + title + end.join(lines) + end * int(rng.integers(3))
+        (folder / "episodes.jsonl").write_bytes(text.replace('"task"', rng.choice(['"Task"', '"TASK "'])).encode())
+        assert frames_of(folder).fingerprint == clean
+    episode_folder(folder, action=np.ones((12, 2)))
+    assert frames_of(folder).fingerprint != clean
+
+
+@cases(
+    "changes, file, words",
+    [
+        ({"action": np.full((12, 2), np.nan)}, None, r"line 1 \(0.npz\) has NaN"),
+        ({"action": np.zeros((11, 2))}, None, "12 frames, 12 states and 11 actions"),
+        ({"frames": np.zeros((12, 3, 48, 48), "u1")}, None, "height, width, 3"),
+        ({"state": None}, None, "set state_keys"),
+        ({"action_mask": np.zeros((12, 2))}, None, "every action .* is masked"),
+        ({}, ("1.npz", "junk"), "line 2"),
+        ({}, ("episodes.jsonl", ""), "no rows"),
+        ({}, ("episodes.jsonl", '{"task": "a", "frames": "0.npz"}\n{"task": '), "line 2"),
+        ({}, ("episodes.jsonl", '{"frames": "0.npz"}'), 'line 1 needs a "task"'),
+        ({}, ("episodes.jsonl", '{"task": "a", "frames": "9.npz"}'), "9.npz does not exist"),
+        ({}, ("episodes.jsonl", '{"task": "a", "frames": "episodes.jsonl", "arrays": "0.npz"}'), "cannot read"),
+    ],
+)
+def test_a_bad_episode_folder_gets_one_message(changes, file, words, tmp_path):
+    folder = episode_folder(tmp_path / "data", **changes)
+    if file:
+        (folder / file[0]).write_text(file[1])
+    assert re.search(words, refused("vla", tmp_path / "run", f"data={folder}"))
+
+
+@cases(
+    "relative, expected",
+    [("none", [[3, 30], [6, 60]]), ("state", [[3, 20], [6, 50]]), ("previous", [[3, 20], [6, 30]])],
+)
+def test_relative_actions(relative, expected, tmp_path):
+    robot = frames_of(episode_folder(tmp_path), relative=relative, relative_dims=[1], chunk=2).robot
+    state, actions = np.float32([1, 10]), np.float32([[3, 30], [6, 60]])
+    assert robot.relative(state, actions).tolist() == expected
+    assert robot.decode(state, vla.padded(robot.encode(state, actions), 5)) == pytest.approx(actions, abs=1e-4)
+
+
+def test_statistics_come_from_the_training_episodes(tmp_path):
+    train, held_out = (frames_of(episode_folder(tmp_path), part) for part in ("train", "held out"))
+    assert (len(train), len(held_out)) == (24, 12) and not set(train.rows) & set(held_out.rows)
+    assert train.robot.stats["action_mean"] == pytest.approx(train.array("action")[train.rows].mean(axis=0))
+    assert train.robot.info["relative"] == "state"
+    velocities = np.random.default_rng(0).normal(size=(12, 2))
+    assert frames_of(episode_folder(tmp_path, action=velocities)).robot.info["relative"] == "none"
+
+
+def test_masks_mirror_and_dropout_in_a_sample(tmp_path):
+    tracked = np.ones((12, 2))
+    tracked[10, 1] = 0
+    folder, rng = episode_folder(tmp_path, count=1, action_mask=tracked), np.random.default_rng
+    plain = frames_of(folder, "train").sample(9, rng(0))
+    assert plain["action_mask"].sum(axis=1).tolist() == [2, 1, 2, 0, 0, 0, 0, 0] and plain["ids"][-2] == 1
+
+    frames = frames_of(folder, "train", mirror={"state": ["-1", "-0"], "action": ["-1", "-0"]}, relative="none")
+    samples = [frames.sample(0, rng(i)) for i in range(20)]
+    as_is, mirror = (next(s for s in samples if s["ids"][-2] == word) for word in (1, 2))
+    assert (mirror["images"] == as_is["images"][:, :, ::-1]).all()
+    actions = [frames.robot.decode(s["raw_state"], s["action"]) for s in (as_is, mirror)]
+    assert actions[1] == pytest.approx(-actions[0][:, ::-1], abs=1e-5)
+    assert (mirror["raw_state"] == -as_is["raw_state"][::-1]).all()
+
+    sample = frames_of(folder, "train", state_dropout=1, instruction_dropout=1, crop=0.5, fov=[90, 90]).sample(
+        0, rng(1)
+    )
+    assert not sample["state_mask"].any() and sample["ids"][-3:] == [vla.IMAGE, vla.FOV, vla.COGNITION]
+    assert 2 * math.atan(0.5) <= sample["fov"][0] < math.pi / 2
+    dull = rng(0).integers(90, 130, size=(1, 8, 8, 3), dtype="u1")
+    assert (vla.augment(dull, [], vla_config(), rng(0))[0] == dull).all()
+    assert 0 < np.abs(vla.augment(dull, [], vla_config(jitter=0.2), rng(0))[0] - dull.astype(int)).mean() < 30
+
+
+def test_a_mixture_of_robots_trains_and_predicts_in_each_ones_units(tmp_path):
+    arm, hand = episode_folder(tmp_path / "arm", size=4), irregular_lerobot(tmp_path / "hand", "v3.0")
+    out = tmp_path / "run"
+    run("vla", out, f"data={ {str(arm): 1, str(hand): 2.5} }", "epochs=2", "lr=0", "keep_best=1")
+    last, robots = rows(out)[-1], common.open_saved(out, "vla").assets["robots"]
+    assert last["step"] == math.ceil(2 * (24 + round(2.5 * (12 - last["val/hand/samples"]))) / 7)
+    assert [len(robot["action_names"]) for robot in robots] == [4, 3] and "val/hand/action_mse_hold" not in last
+
+    run("vla", out, "mode=predict", f"input={arm}")  # an untrained head says 0: the state plus the mean change
+    frames, predicted = frames_of(arm, "held out"), np.load(out / "arm_actions.npz")["actions"]
+    assert predicted == pytest.approx(frames.array("state")[:, None] + robots[0]["stats"]["target_mean"], abs=1e-4)
+    state, recorded = frames.chunks(frames.rows)
+    for key, guess in (
+        ("", predicted[frames.rows]),
+        ("_hold", state[:, None]),
+        ("_mean", robots[0]["stats"]["action_mean"]),
+    ):
+        error = np.nanmean(((guess - recorded) / robots[0]["stats"]["action_std"]) ** 2)
+        assert last[f"val/arm/action_mse{key}"] == pytest.approx(error, rel=1e-4)
+
+    np.savez(
+        tmp_path / "seen.npz",
+        task="lift",
+        state=[1, 2],
+        **dict.fromkeys(["a", "b", "still"], np.zeros((9, 9, 3), "u1")),
+    )
+    run("vla", out, "mode=predict", f"input={tmp_path / 'seen.npz'}", "robot=1")
+    assert np.load(out / "seen_actions.npz")["actions"].shape == (8, 3)
+    assert "lacks ['frames']" in refused("vla", out, "mode=predict", f"input={tmp_path / 'seen.npz'}")
+    assert "another robot" in refused("vla", out, "mode=eval", "data=demo")
+
+
+# ------------------------------------------------------------------------------------------------------ vla: end to end
+
+
+def test_only_the_instruction_tells_the_tabletops_target():
+    def success(choose):
+        env, wins = tabletop.Tabletop(cameras=()), 0
+        for seed in range(300):
+            env.reset(seed=seed)
+            target, done = env.target, False
+            chosen = choose(env)
+            while not done:
+                env.target = chosen
+                action, env.target = env.expert(), target
+                _, reward, terminated, truncated, _ = env.step(action)
+                done = terminated or truncated
+            wins += reward
+        return wins / 300
+
+    assert success(lambda env: env.target) == 1 and success(lambda env: (env.target + 1) % 3) == 0
+    assert 0.25 < success(lambda env: np.linalg.norm(env.objects - env.gripper, axis=1).argmin()) < 0.42
+
+
+def test_the_tabletops_two_formats_hold_the_same_episodes(tmp_path):
+    tabletop.write_episodes(tmp_path / "plain", 5)
+    tabletop.write_lerobot(tmp_path / "lerobot", 5)
+    plain, lerobot = frames_of(tmp_path / "plain"), frames_of(tmp_path / "lerobot", cameras=["top"])
+    assert plain.tasks == lerobot.tasks and (plain.array("action") == lerobot.array("action")).all()
+    assert np.abs(plain.array("images").astype(int) - lerobot.array("images")).mean() < 1
+
+
+def test_a_users_simulator_plugs_in(tmp_path):
+    Path("my_sim.py").write_text("""
+import numpy as np
+class Sim:
+    def reset(self, seed):
+        self.seen = {"task": "a $5 <cup>", "state": np.zeros(3), "top": np.zeros((20, 30, 3), "u1")}
+        self.won = seed % 4 == 0
+        return self.seen, {}
+    def step(self, action):
+        return self.seen, 0, False, True, {"success": self.won}
+""")
+    metrics = evaluation("vla", tmp_path, f"init_from={unbroken('vla')}", "env=my_sim:Sim", "eval_scenes=8")
+    assert metrics["val/success"] == 0.25 and "val/success_wrong_instruction" not in metrics
+    assert (tmp_path / "rollouts_eval.png").exists() and (unbroken("vla") / "rollouts.svg").exists()
+
+
+def test_the_documented_robot_loop_runs():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/vla.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("out/vla/", f"{unbroken('vla')}/"), names := {})
+    assert len(names["robot"].path) > 8 and names["policy"].robot.info["fps"] == 10
+
+
+@pytest.mark.real
+def test_real_lerobot_datasets(tmp_path):
+    g1 = real_data("vla/g1_real_v21")
+    run("vla", tmp_path, f"data={g1}")
+    (robot,) = common.open_saved(tmp_path, "vla").assets["robots"]
+    assert (robot["fps"], robot["cameras"], robot["relative"]) == (30, ["cam_high"], "state")
+    assert robot["action_names"][3] == "kLeftElbow"
+    assert len(vla.Frames(vla.cache_of(str(g1), vla_config()), vla_config(), "all", 0)) == 2138
+    assert "download its videos" in refused("vla", tmp_path / "b", f"data={real_data('vla/reachy_v30_novideo')}")
+
+
+@pytest.mark.slow
+@cases("seed, lerobot", [(0, False), (1, False), (2, False), (0, True)])
+def test_the_vla_learns_to_follow_instructions(seed, lerobot, tmp_path):
+    if lerobot:
+        tabletop.write_lerobot(tmp_path / "table", 3000)
+    run("vla", tmp_path / "run", f"seed={seed}", *[f"data={tmp_path / 'table'}"] * lerobot, smoke=False)
+    output = launch("vla", tmp_path / "run", "mode=eval", "env=demos.tabletop:Tabletop", "eval_scenes=200")
+    metrics = json.loads(output.splitlines()[-1])
+    assert metrics["val/success"] >= 0.9 and metrics["val/success_wrong_instruction"] <= 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.real
+def test_the_vla_learns_a_real_humanoids_actions(tmp_path):
+    run("vla", tmp_path, f"data={real_data('vla/g1_real_v21')}", smoke=False)
+    assert rows(tmp_path)[-1]["val/action_mse"] < rows(tmp_path)[-1]["val/action_mse_mean"] / 2
