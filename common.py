@@ -74,7 +74,8 @@ def reading(path: Any) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"cannot read {path} ({type(error).__name__}: {error}); mend or replace it") from None
+        cause = " ".join(str(error).split())
+        raise UserError(f"cannot read {path} ({type(error).__name__}: {cause}); mend or replace it") from None
 
 
 def read_json(path: Path) -> Any:
@@ -178,7 +179,8 @@ class Keys:
 
     method: str  # stored with the weights, so that another method's are refused
     model: list[str]  # keys that belong to the weights: init_from, eval and predict take them from there
-    free: list[str]  # keys that do not change training, and may differ on a restart or in eval and predict
+    carried: list[str]  # keys that come with the weights too, but that eval and predict may change
+    free: list[str]  # keys that do not change training, and so may differ on a restart
     rules: dict[str, Rule]
 
 
@@ -746,19 +748,18 @@ class Run:
 
     def inherit(self, saved: SimpleNamespace, from_files: Json, typed: Json) -> None:
         """Take the settings that come with the weights, and refuse those that contradict them."""
-        cfg, free = vars(self.cfg), FREE_KEYS | set(self.keys.free)
-        fixed = [key for key in self.keys.model if key not in free]
+        cfg, keys, given = vars(self.cfg), self.keys, from_files | typed
+        taken, fixed, cure = keys.model + keys.carried, keys.model, "to change the model, train with init_from"
         if self.cfg.mode in ("eval", "predict"):
-            data = [] if {"data", "val_data"} & {*from_files, *typed} else ["data", "val_data", "val_max_samples"]
-            taken, given, cure = self.keys.model + data, typed, "leave it out"
+            taken += [] if {"data", "val_data"} & set(given) else ["data", "val_data", "val_max_samples"]
+            given = typed
         elif self.cfg.resume_from:
-            taken = [*self.keys.model, *(key for key in cfg if key not in RUN_KEYS and key not in self.keys.free)]
-            given, cure = from_files | typed, "to change the model, use init_from"
+            taken += [key for key in cfg if key not in RUN_KEYS and key not in keys.free]
         else:
-            taken, given, fixed, cure = self.keys.model if self.cfg.init_from else [], from_files | typed, [], ""
+            taken, fixed = taken if self.cfg.init_from else [], []
         cfg.update({key: saved.config[key] for key in taken if key in saved.config and key not in given})
-        if self.own:
-            fixed = [key for key in cfg if key not in free | {"steps", "epochs", "data"}]  # see resume() for these
+        if self.own:  # resume() looks at the length, and at the content of the data
+            fixed = [key for key in cfg if key not in {*FREE_KEYS, *keys.free, "steps", "epochs", "data"}]
             cure = "restore the setting, choose another out_dir, or start again with overwrite=true"
         changed = differences(saved.config, cfg, fixed)
         check(not changed, f"{saved.folder} was trained with other settings ({changed}); {cure}")

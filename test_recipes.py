@@ -24,6 +24,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import filelock
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -391,6 +392,28 @@ def test_sample_order():
     assert Counter(source for source, _ in drawn[:13]) == {0: 10, 1: 3}
     assert Counter(drawn) == {(0, i): 8 for i in range(5)} | {(1, i): 1 for i in range(12)}
     assert drawn[:6] == [(1, 9), (0, 0), (0, 4), (0, 4), (0, 2), (1, 5)], "stored runs would resume on other samples"
+
+
+def test_init_from_a_hub_name(tmp_path):
+    with mock.patch("huggingface_hub.snapshot_download", return_value=unbroken("vla") / "final") as download:
+        assert evaluation("vla", tmp_path, "init_from=someone/policy") == evaluation("vla", unbroken("vla"))
+        download.side_effect = ConnectionError
+        assert "download failed" in refused("vla", tmp_path, "init_from=someone/policy")
+    assert download.call_args.args == ("someone/policy",)
+    assert "target='action' there" in refused("vla", unbroken("vla"), "mode=eval", "target=noise")
+
+
+def test_a_live_run_keeps_its_folder(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"):
+        assert "another run is writing" in refused("vla", tmp_path)
+
+
+def test_moved_data_resumes_and_changed_data_does_not(tmp_path):
+    run("vla", tmp_path / "run", f"data={episode_folder(tmp_path / 'a')}", "stop_after=2")
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert "resuming at step 2" in run("vla", tmp_path / "run", f"data={moved}", "stop_after=4")
+    episode_folder(moved, action=np.ones((12, 2)))
+    assert "differs in content" in refused("vla", tmp_path / "run", f"data={moved}")
 
 
 def test_public_weights_in_shards_and_as_bin(tmp_path):
@@ -867,7 +890,7 @@ def test_real_lerobot_datasets(tmp_path):
 @cases("seed, lerobot", [(0, False), (1, False), (2, False), (0, True)])
 def test_the_vla_learns_to_follow_instructions(seed, lerobot, tmp_path):
     if lerobot:
-        tabletop.write_lerobot(tmp_path / "table", 3000)
+        tabletop.write_lerobot(tmp_path / "table", 4000)
     run("vla", tmp_path / "run", f"seed={seed}", *[f"data={tmp_path / 'table'}"] * lerobot, smoke=False)
     output = launch("vla", tmp_path / "run", "mode=eval", "env=demos.tabletop:Tabletop", "eval_scenes=200")
     metrics = json.loads(output.splitlines()[-1])

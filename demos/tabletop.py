@@ -87,7 +87,7 @@ class Tabletop:
         pixel = 2 * half_width / PIXELS
         axis = ((np.arange(PIXELS) + 0.5) * pixel - half_width + centre[:, None]).astype(np.float32)  # x and y
         image = np.array(TABLE, np.float32)[:, None, None]
-        for (x, y), radius, colour in self.discs(self.objects) + [(self.gripper, 0.06, GRIPPER)]:
+        for (x, y), radius, colour in self.discs(self.objects) + [(self.gripper, 0.05, GRIPPER)]:
             distance = np.sqrt((axis[0] - float(x)) ** 2 + (axis[1, :, None] - float(y)) ** 2)
             cover = ((radius - distance) / pixel + 0.5).clip(0, 1)
             image = image + cover * (np.array(colour, np.float32)[:, None, None] - image)
@@ -124,7 +124,10 @@ def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterab
         while not done:
             action = env.expert()
             steps.append(observation | {"action": action})
-            observation, _, terminated, truncated, _ = env.step(action + [*rng.normal(0, 0.03, 2), 0])
+            executed = action + [*rng.normal(0, 0.04, 2), 0]
+            if env.held is None and rng.random() < 0.15:  # a stumble: a step in any direction, and no grip
+                executed = np.array([*rng.uniform(-1, 1, 2), 0])
+            observation, _, terminated, truncated, _ = env.step(executed)
             done = terminated or truncated
         yield env.task, {key: np.stack([step[key] for step in steps]) for key in ("state", "action", *cameras)}
 
@@ -203,7 +206,7 @@ def write_lerobot(folder: Path, count: int, objects: int = 3) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="a new folder to write")
-    parser.add_argument("--episodes", type=int, default=3000)
+    parser.add_argument("--episodes", type=int, default=4000)
     parser.add_argument("--objects", type=int, default=3, choices=range(3, len(COLOURS) + 1))
     parser.add_argument("--lerobot", action="store_true", help="write LeRobot v3.0; needs the data extra")
     args = parser.parse_args()

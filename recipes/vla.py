@@ -51,7 +51,7 @@ config = {
     "val_data": "",  # a path or {name: path}; by default a tenth of the episodes, 50 at most, is held out
     "max_samples": 0,  # use only the first N frames of each training set; 0: all
     "val_max_samples": 0,  # the same for each validation set
-    "demo_episodes": 3000,  # the size of data=demo
+    "demo_episodes": 4000,  # the size of data=demo
     "cameras": [],  # which cameras, in order; by default all
     "state_keys": [],  # columns or arrays to join into the state; by default observation.state or state
     "action_keys": [],  # the same for the action; by default action, or else every action.*
@@ -99,7 +99,7 @@ config = {
     "noise_bias": 4.0,  # t ~ Beta(noise_bias, 1): 1 is uniform; more favours the noisy steps, where z matters most
     "cognition_dropout": 0.05,  # chance of replacing z with a learned null vector, which guidance needs
     # Evaluation and use
-    "eval_every": 2000,  # steps between evaluations, which also run first and last; 0: none
+    "eval_every": 4000,  # steps between evaluations, which also run first and last; 0: none
     "best_metric": {"val/action_mse": "min"},  # what keep_best goes by
     "guidance": 1.0,  # 1: plain sampling; above 1: push away from the guess made without z
     "ddim_steps": 10,  # denoising steps for one chunk
@@ -111,10 +111,10 @@ config = {
 }
 KEYS = common.Keys(
     method="vla",
-    model="""cameras state_keys action_keys relative relative_dims min_std backbone image_size patch_size width layers
-        fov head_width head_layers head_heads chunk action_dim state_dim target lora_rank lora_alpha guidance
-        ddim_steps execute demo_episodes""".split(),
-    free="guidance ddim_steps execute env eval_scenes robot cameras state_keys action_keys demo_episodes".split(),
+    model="""relative relative_dims min_std backbone image_size patch_size width layers fov head_width head_layers
+        head_heads chunk action_dim state_dim target lora_rank lora_alpha""".split(),
+    carried="cameras state_keys action_keys demo_episodes guidance ddim_steps execute".split(),
+    free="guidance ddim_steps execute env eval_scenes robot".split(),
     rules={
         "relative": common.one_of("auto", "state", "previous", "none"),
         "target": common.one_of("action", "noise"),
@@ -122,7 +122,7 @@ KEYS = common.Keys(
         "ddim_steps": (lambda v: 1 <= v <= 100, "from 1 to 100"),
         "noise_bias": (lambda v: 1 <= v <= 100, "from 1 to 100"),
         "crop": (lambda v: v < 0.9, "below 0.9"),
-        "width": (lambda v: v > 0 and v % 16 == 0, "a multiple of 16"),
+        "width": (lambda v: v > 0 and v % 8 == 0, "a multiple of 8"),
         "mirror": (
             lambda v: (
                 not v or (set(v) - {"cameras"} == {"state", "action"} and all(type(x) is list for x in v.values()))
@@ -658,7 +658,7 @@ def attach_robot(frames: Frames, cfg: Config, assets: Json) -> None:
 def describe_backbone(cfg: Config) -> Json:
     """The first assets: the backbone's sizes, under the names that transformers gives them, and its revision."""
     if cfg.backbone == "tiny":
-        sizes = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.width // 16}
+        sizes = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.width // 8}
         public: Json = {
             "model_type": "tiny",
             "vision_config": sizes
@@ -991,21 +991,19 @@ def init_tensor(name: str, shape: torch.Size, base: dict[str, common.Stored]) ->
     # The next three let a backbone from scratch find things in minutes. Its first features change smoothly as an
     # object moves (with white-noise filters it learns the scenes by heart), and attention passes on what it finds.
     if name.endswith("patch_embedding.weight"):
-        corners = torch.randn(shape[0], 3, 2, 2) * 2 / math.sqrt(fan_in)
+        corners = (3 * torch.randn(shape[0], 3, 2, 2) + 2 * torch.randn(shape[0], 3, 1, 1)) / math.sqrt(fan_in)
         return F.interpolate(corners, shape[2:], mode="bilinear", align_corners=True)
     if name.endswith("position_embedding.weight"):
         side = math.isqrt(shape[0])
         places = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2)
         angles = (places[..., None] * torch.linspace(0.5, side, shape[1] // 4)).flatten(1)
-        return torch.cat([angles.sin(), angles.cos()], dim=1)
+        return 2 * torch.cat([angles.sin(), angles.cos()], dim=1)
     if re.fullmatch(r"backbone\.layers\.\d+\.[vo]_proj\.weight", name):
-        return torch.eye(shape[0])
+        return 2 * torch.eye(shape[0])
     if re.search(r"norm\d?\.weight", name):
         return torch.ones(shape)
     if re.search(r"bias|lora_b|(out_proj|fc2|down_proj|modulation|output)\.weight", name):  # new branches add nothing
         return torch.zeros(shape)
-    if name.endswith("embed_tokens.weight"):
-        return torch.randn(shape)
     if len(shape) == 1 or name.startswith("embed_fov"):
         return torch.randn(shape) * 0.02
     return torch.randn(shape) * (1.5 if re.search("embed_(state|action)", name) else 1) / math.sqrt(fan_in)
