@@ -400,6 +400,7 @@ def test_init_from_a_hub_name(tmp_path):
         download.side_effect = ConnectionError
         assert "download failed" in refused("vla", tmp_path, "init_from=someone/policy")
     assert download.call_args.args == ("someone/policy",)
+    assert "width=32 there" in refused("vla", tmp_path, f"init_from={unbroken('vla')}", "width=64")
     assert "target='action' there" in refused("vla", unbroken("vla"), "mode=eval", "target=noise")
 
 

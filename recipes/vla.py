@@ -606,6 +606,10 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Fra
     training = cfg.mode in ("train", "prepare")
     check(training or run.saved, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
     assets = dict(run.saved.assets) if run.saved else describe_backbone(cfg)
+    if run.saved:
+        keys = ["backbone", "image_size", "patch_size", "width", "layers"]
+        changed = common.differences(run.saved.config, vars(cfg), keys)
+        check(not changed, f"{run.saved.folder} has another backbone ({changed}); keep its settings")
     if cfg.mode == "predict":
         return [], {}, assets
     caches = {path: cache_of(path, cfg) for path in common.sources(cfg.data) if training or not cfg.val_data}
