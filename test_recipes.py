@@ -534,7 +534,7 @@ def test_vitras_head_has_its_published_size():
 @cases("target", ["action", "noise"])
 @cases("guidance", [1.0, 5.0])
 def test_ddim_with_a_perfect_head_lands_on_the_guided_action(target, guidance):
-    model, assets = vla_model(target=target, guidance=guidance)
+    model, assets = vla_model(target=target, guidance=guidance, ddim_steps=10)
     seen = []
 
     def perfect(x, t, z, drop_z, batch):  # the action is 2 with z, and 1 without

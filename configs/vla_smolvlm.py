@@ -9,6 +9,7 @@ config = {
     "head_heads": 4,
     "chunk": 16,
     "execute": 8,
+    "ddim_steps": 10,
     "diffusion_repeats": 4,
     "crop": 0.1,
     "jitter": 0.2,

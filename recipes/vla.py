@@ -30,6 +30,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
@@ -40,6 +41,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
 import common
@@ -102,10 +104,10 @@ config = {
     "eval_every": 4000,  # steps between evaluations, which also run first and last; 0: none
     "best_metric": {"val/action_mse": "min"},  # what keep_best goes by
     "guidance": 1.0,  # 1: plain sampling; above 1: push away from the guess made without z
-    "ddim_steps": 10,  # denoising steps for one chunk
+    "ddim_steps": 5,  # denoising steps for one chunk
     "execute": 2,  # actions of a chunk that are carried out before the next is sampled
     "env": "",  # module:factory of a simulator for closed-loop scores; data=demo brings its own
-    "eval_scenes": 100,  # closed-loop episodes, each run with the right and with a wrong instruction
+    "eval_scenes": 200,  # closed-loop episodes, each run with the right and with a wrong instruction
     "robot": 0,  # which robot of a mixture env, or a lone observation, belongs to
     **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
 }
@@ -747,6 +749,12 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)  # (B, L, width) -> (B, heads, L, head size)
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """(B, heads, L, head size) three times -> (B, L, width). For a few tokens, a CPU is faster without fusing."""
+    with sdpa_kernel(SDPBackend.MATH) if q.is_cpu and q.shape[2] <= 32 else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(2)
+
+
 class TowerBlock(nn.Module):
     def __init__(self, arch: Config) -> None:
         super().__init__()
@@ -758,7 +766,7 @@ class TowerBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h = self.layer_norm1(x)
         q, k, v = (split_heads(proj(h), self.heads) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        x = x + self.out_proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        x = x + self.out_proj(attention(q, k, v))
         return x + self.fc2(F.gelu(self.fc1(self.layer_norm2(x)), approximate="tanh"))
 
 
@@ -811,12 +819,10 @@ class DecoderBlock(nn.Module):
         if arch.softcap and visible is not None:  # the fused kernels cannot cap the scores
             k, v = (t.repeat_interleave(arch.heads // arch.kv_heads, dim=1) for t in (k, v))
             scores = arch.softcap * torch.tanh((q @ k.mT).float() * arch.scale / arch.softcap)
-            h = scores.masked_fill(~visible, -math.inf).softmax(dim=-1).type_as(v) @ v
+            h = (scores.masked_fill(~visible, -math.inf).softmax(dim=-1).type_as(v) @ v).transpose(1, 2).flatten(2)
         else:
-            h = F.scaled_dot_product_attention(
-                q, k, v, visible, is_causal=visible is None, scale=arch.scale, enable_gqa=True
-            )
-        x = x + self.attention_out_norm(self.o_proj(h.transpose(1, 2).flatten(2)))
+            h = attention(q, k, v, attn_mask=visible, is_causal=visible is None, scale=arch.scale, enable_gqa=True)
+        x = x + self.attention_out_norm(self.o_proj(h))
         h = self.mlp_norm(x)
         return x + self.mlp_out_norm(self.down_proj(self.activation(self.gate_proj(h)) * self.up_proj(h)))
 
@@ -906,8 +912,8 @@ class HeadBlock(nn.Module):
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=-1)
         q, k, v = split_heads(self.qkv(modulate(x, shift, scale)), 3 * self.heads).chunk(3, dim=1)
         # Causal, so that masked steps past an episode's end cannot change the steps before them.
-        h = F.scaled_dot_product_attention(self.q_norm(q), self.k_norm(k), v, is_causal=True)
-        x = x + gate * self.out(h.transpose(1, 2).flatten(2))
+        h = attention(self.q_norm(q), self.k_norm(k), v, is_causal=True)
+        x = x + gate * self.out(h)
         return x + mlp_gate * self.mlp(modulate(x, mlp_shift, mlp_scale))
 
 
@@ -974,7 +980,7 @@ class Model(nn.Module):
         """Normalised chunks (B, T, A), from batch["noise"] by DDIM (Song et al. 2021)."""
         cfg, z, x = self.cfg, self.think(batch), batch["noise"]
         drop_z = torch.tensor([[False] if cfg.guidance == 1 else [False, True]] * len(x), device=x.device)
-        # 90, 80, ..., 0. At 99 so little signal is left that an error in the noise would grow 2,000 times.
+        # Ten steps are 90, 80, ..., 0. At 99 so little signal is left that an error in the noise would grow 2,000 times.
         times = [i * len(ALPHA_BAR) // cfg.ddim_steps for i in reversed(range(cfg.ddim_steps))]
         levels = [*ALPHA_BAR[times], 1.0]
         for t, now, then in zip(times, levels, levels[1:], strict=False):
@@ -1051,7 +1057,7 @@ def action_errors(model: Model, frames: Frames, run: common.Run) -> Json:
 
 def simulator(cfg: Config, assets: Json) -> Callable[[], Any] | None:
     if not cfg.env:
-        return tabletop().Tabletop if cfg.data == "demo" and not cfg.val_data else None
+        return partial(tabletop().Tabletop, cameras=("top",)) if cfg.data == "demo" and not cfg.val_data else None
     sys.path.append(".")
     module, _, factory = cfg.env.partition(":")
     with common.reading(f"env={cfg.env} as module:factory"):
