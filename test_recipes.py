@@ -653,9 +653,8 @@ def irregular_lerobot(root, version):
         for name, file, lead in (("a", 0, 0), ("b", 2, 7)):
             key, values = f"videos/observation.images.{name}", [255] * lead + sum(episodes.values(), [])
             write_video(root / key / f"chunk-000/file-00{file}.mp4", values)
-            for row, first in zip(listed, (0, 5, 8), strict=True):
-                row |= {"data/chunk_index": 0, "data/file_index": 0, f"{key}/chunk_index": 0, f"{key}/file_index": file}
-                row[f"{key}/from_timestamp"] = (lead + first) / 30
+        for row, first in zip(listed, (0, 5, 8), strict=True):  # only camera b has file and offset columns
+            row |= {f"{key}/chunk_index": 0, f"{key}/file_index": 2, f"{key}/from_timestamp": (7 + first) / 30}
         write_table(root / "meta/episodes/chunk-000/file-000.parquet", pa.Table.from_pylist(listed))
         write_table(root / "meta/tasks.parquet", tasks)
     else:

@@ -24,6 +24,7 @@ R noisy copies of each chunk, W head width, N frames.
 
 import html
 import importlib
+import io
 import json
 import math
 import re
@@ -83,7 +84,7 @@ config = {
     "lora_rank": 0,  # above 0: freeze the decoder and train adapters of this rank on its linear layers
     "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
     # Training
-    "steps": 4000,  # optimizer steps
+    "steps": 3400,  # optimizer steps
     "epochs": 0.0,  # or passes over the data; the one set later wins
     "batch_size": 32,  # samples in one optimizer step, over all processes
     "lr": 2e-3,  # peak rate of the backbone
@@ -101,7 +102,7 @@ config = {
     "noise_bias": 4.0,  # t ~ Beta(noise_bias, 1): 1 is uniform; more favours the noisy steps, where z matters most
     "cognition_dropout": 0.05,  # chance of replacing z with a learned null vector, which guidance needs
     # Evaluation and use
-    "eval_every": 4000,  # steps between evaluations, which also run first and last; 0: none
+    "eval_every": 5000,  # steps between evaluations, which also run first and last; 0: none
     "best_metric": {"val/action_mse": "min"},  # what keep_best goes by
     "guidance": 1.0,  # 1: plain sampling; above 1: push away from the guess made without z
     "ddim_steps": 5,  # denoising steps for one chunk
@@ -230,23 +231,41 @@ def read_episode_folder(listing: Path, cfg: Config) -> Iterator[Episode]:
         )
 
 
+def read_parquet(path: Path, wanted: list[str] | None = None) -> Any:
+    with common.reading(path):
+        return common.need("pyarrow.parquet", "data").read_table(path, columns=wanted)
+
+
+def lerobot_lists(root: Path, info: Json) -> tuple[list[Json], list[Json]]:
+    """The rows that list the episodes and the tasks. Each episode gets the numbers of its data file, as in v3.0."""
+    if not (root / "meta/episodes").is_dir():  # v2: a file for each episode
+        rows, tasks = ([row for _, row in read_jsonl(root / f"meta/{name}.jsonl")] for name in ("episodes", "tasks"))
+        places = {r["episode_index"]: (r["episode_index"] // info.get("chunks_size", 1000), 0) for r in rows}
+    else:
+        rows = [r for path in sorted(root.glob("meta/episodes/*/*.parquet")) for r in read_parquet(path).to_pylist()]
+        tasks, places = read_parquet(root / "meta/tasks.parquet").to_pylist(), {}
+        for path in root.glob("data/*/*.parquet"):  # some lists leave the numbers out, so look
+            chunk, file = (int(re.sub(r"\D", "", name)) for name in (path.parent.name, path.stem))
+            places |= dict.fromkeys(read_parquet(path, ["episode_index"])[0].unique().to_pylist(), (chunk, file))
+    for row in rows:
+        check(row["episode_index"] in places, f"{root}: episode {row['episode_index']} has no rows; download all data")
+        row["chunk_index"], row["file_index"] = places[row["episode_index"]]
+    return rows, tasks
+
+
 def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
     """LeRobot v2.0, v2.1 and v3.0. Totals, splits, timestamps and statistics are often stale, so none is used."""
-    parquet, compute = common.need("pyarrow.parquet", "data"), common.need("pyarrow.compute", "data")
     info = common.read_json(root / "meta/info.json")
-    features, v3 = info["features"], (root / "meta/episodes").is_dir()
+    features, (rows, tasks) = info["features"], lerobot_lists(root, info)
+    texts = {task["task_index"]: task.get("task", task.get("__index_level_0__")) for task in tasks}
 
-    def read_table(path: Path) -> Any:
-        with common.reading(path):
-            return parquet.read_table(path)
-
-    def find(template: str, row: Json, prefix: str, camera: str = "") -> Path:
-        """Fill in a path. Datasets differ in what they call the fields, and some leave out the file numbers."""
-        episode = row["episode_index"]
-        chunk = row.get(f"{prefix}/chunk_index", episode // info.get("chunks_size", 1000))
-        values = {"key": camera, "chunk": chunk, "episode": episode, "file": row.get(f"{prefix}/file_index", episode)}
+    def find(row: Json, key: str = "") -> Path:
+        """An episode's data file, or a camera's video. Datasets differ in what their templates call the fields."""
+        template = info["video_path" if key else "data_path"]
+        values = {part: row.get(f"videos/{key}/{part}_index", row[f"{part}_index"]) for part in ("chunk", "file")}
+        values["episode"] = row["episode_index"]
         fields = re.findall(r"{(\w+)", template)
-        return root / template.format(**{f: next((v for k, v in values.items() if k in f), camera) for f in fields})
+        return root / template.format(**{f: next((v for k, v in values.items() if k in f), key) for f in fields})
 
     def family(key: str) -> list[str]:
         return [key] if key in features else [k for k in features if k.startswith(key + ".")]
@@ -255,57 +274,42 @@ def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
         listed = [features[key].get("names") or [key] for key in keys]  # a list, a nested list, or {"motors": list}
         return [str(n) for names in listed for n in np.ravel(list(names.values()) if type(names) is dict else names)]
 
-    if v3:
-        rows = [row for path in sorted(root.glob("meta/episodes/*/*.parquet")) for row in read_table(path).to_pylist()]
-        tasks = read_table(root / "meta/tasks.parquet").to_pylist()
-    else:
-        rows = [row for _, row in read_jsonl(root / "meta/episodes.jsonl")]
-        tasks = [row for _, row in read_jsonl(root / "meta/tasks.jsonl")]
-    texts = {task["task_index"]: task.get("task", task.get("__index_level_0__")) for task in tasks}
     state_keys = choose(cfg.state_keys or family("observation.state"), features, "state_keys", root)
     action_keys = choose(cfg.action_keys or family("action"), features, "action_keys", root)
-    declared = {
-        k.removeprefix("observation.images."): k for k in features if features[k]["dtype"] in ("video", "image")
-    }
-    cameras = [name.removeprefix("observation.images.") for name in cfg.cameras]
-    for name, key in sorted(declared.items()) if not cameras else []:
-        if features[key]["dtype"] == "image" or any(
-            find(info["video_path"], r, f"videos/{key}", key).exists() for r in rows
-        ):
-            cameras.append(name)
-        else:
-            common.say(f"{root}: camera {name} is declared but has no files, so it is left out")
-    check(cameras, f"{root} has no camera with files ({list(declared)} declared); download its videos too")
-    choose(cameras, declared, "cameras", root)
+    visual = sorted(key for key in features if features[key]["dtype"] in ("video", "image"))
+    lost = [key for key in visual if features[key]["dtype"] == "video" and not any(find(r, key).exists() for r in rows)]
+    check(len(lost) < len(visual), f"{root} has no camera with files ({visual} declared); download its videos too")
+    if lost and not cfg.cameras:
+        common.say(f"{root}: left out {lost}, declared but without files")
+    present = {key.removeprefix("observation.images."): key for key in visual if key not in lost}
+    wanted = [name.removeprefix("observation.images.") for name in cfg.cameras]
+    cameras = choose(wanted or list(present), present, "cameras", root)
 
-    data_file = lru_cache(maxsize=1)(read_table)  # in v3.0, many episodes share one
+    data_file = lru_cache(maxsize=1)(read_parquet)  # in v3.0, many episodes share one
+    used: Counter[Path] = Counter()  # each video's frames so far: the offset, where the list gives none
     for row in rows:
-        number, table = row["episode_index"], data_file(find(info["data_path"], row, "data"))
-        if v3:
-            table = table.filter(compute.field("episode_index") == number)
+        table = data_file(find(row))
+        if (root / "meta/episodes").is_dir():
+            table = table.filter(table["episode_index"].to_numpy() == row["episode_index"])
         frames: dict[str, Iterable[np.ndarray]] = {}
-        for name in cameras:
-            key = declared[name]
+        for name, key in ((name, present[name]) for name in cameras):
             if features[key]["dtype"] == "image":
-                image, buffer = common.need("PIL.Image", "data"), common.need("pyarrow", "data").BufferReader
-                files = [buffer(c["bytes"]) if c["bytes"] else root / c["path"] for c in table[key].to_pylist()]
-                frames[name] = (np.array(image.open(file).convert("RGB")) for file in files)
-            else:  # each camera has its own file and its own offset in it
-                path, start = (
-                    find(info["video_path"], row, f"videos/{key}", key),
-                    row.get(f"videos/{key}/from_timestamp"),
-                )
-                frames[name] = islice(read_video(path, start or 0.0), len(table))
+                files = [io.BytesIO(c["bytes"]) if c["bytes"] else root / c["path"] for c in table[key].to_pylist()]
+                frames[name] = (np.array(common.need("PIL.Image", "data").open(file).convert("RGB")) for file in files)
+            else:  # each camera has its own file, and its own offset in it
+                path = find(row, key)
+                start = row.get(f"videos/{key}/from_timestamp", used[path] / info["fps"])
+                frames[name] = islice(read_video(path, start), len(table))
+                used[path] += len(table)
         indices = table["task_index"].to_pylist() if "task_index" in table.column_names else [None] * len(table)
-        check(len(table), f"{root}: episode {number} is listed but has no rows; take it off the list")
         yield Episode(
-            source=f"{root} episode {number}",
-            group=str(number),
+            source=f"{root} episode {row['episode_index']}",
+            group=str(row["episode_index"]),
             tasks=[texts.get(index) or (row.get("tasks") or [""])[0] or "" for index in indices],
             state=columns(table[key].to_pylist() for key in state_keys),
             action=columns(table[key].to_pylist() for key in action_keys),
             frames=frames,
-            fps=info.get("fps"),
+            fps=info["fps"],
             state_names=joint_names(state_keys),
             action_names=joint_names(action_keys),
         )
