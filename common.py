@@ -182,6 +182,7 @@ class Keys:
     carried: list[str]  # keys that come with the weights too, but that eval and predict may change
     free: list[str]  # keys that do not change training, and so may differ on a restart
     rules: dict[str, Rule]
+    whole_model: str = ""  # a key that names public weights which eval and predict can use as they are
 
 
 def sources(data: str | Json) -> dict[str, float]:
@@ -283,9 +284,9 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def all_sum(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Add up dicts of numbers over this list and over all ranks. It goes through the CPU, so no GPU has to wait."""
-    total: dict[str, float] = {}
+def all_sum(parts: Iterable[Json]) -> Json:
+    """Add up dicts of numbers or arrays over this list and over all ranks. It runs on the CPU: no GPU has to wait."""
+    total: Json = {}
     for part in (part for of_rank in gather(list(parts)) for part in of_rank):
         for key, value in part.items():
             total[key] = total.get(key, 0) + value
@@ -312,7 +313,7 @@ def distribute(
         fsdp.fully_shard(model, mesh=mesh, reshard_after_forward=False)
         if hasattr(model, "generate"):
             fsdp.register_fsdp_forward_method(model, "generate")
-    may_grow = cfg.mode == "train" and not run.resuming
+    may_grow = not run.saved or run.saved.exported or (cfg.mode == "train" and not run.resuming)
     run.left_out = fill(model, run.device, run.saved, base, init_tensor if may_grow else None, cfg.seed)
     total = sum(p.numel() for p in model.parameters())
     say(f"{total:,} parameters, {sum(p.numel() for p in model.parameters() if p.requires_grad):,} trainable")
@@ -509,6 +510,15 @@ class Stored:
         return torch.cat([read(slice(a - first, b - first)) for a, b, first, read in sorted(overlaps) if a < b])
 
 
+@dataclass
+class Export:
+    """A whole model in another library's layout, for final/."""
+
+    tensors: dict[str, Tensor]
+    config: Json  # goes into config.json, beside ours
+    files: dict[str, str]  # name: text
+
+
 def read_rows(path: Path, key: str, rows: slice) -> Tensor:
     with safe_open(path, "pt") as file:
         return file.get_slice(key)[rows]
@@ -622,11 +632,13 @@ def fill(
 ) -> list[str]:
     """Give each parameter its saved value, else the public base's, else a fresh one.
 
-    Returns the names of the frozen ones from the base, which need never be saved.
+    Returns the names of the frozen ones from a public base, which need never be saved. An exported final/ has other
+    tensor names, so the recipe passes it as the base.
     """
     model.to_empty(device=device)
     parameters = dict(model.named_parameters())
-    own = read_weights(saved.folder) if saved else {}
+    exported = saved is not None and saved.exported
+    own = read_weights(saved.folder) if saved and not exported else {}
     if saved:
         unused = [name for name in own if name not in parameters and not name.startswith("adam/")]
         check(not unused, f"{saved.folder} has tensors that this model lacks, such as {unused[:1]}; keep its settings")
@@ -640,7 +652,8 @@ def fill(
                 list(parameter.shape), [(0, len(parameter), init_tensor(name, parameter.shape).__getitem__)]
             )
         load_rows(parameter, stored, name)
-    return [name for name, p in parameters.items() if name in base and name not in own and not p.requires_grad]
+    public = {} if exported else base
+    return [name for name, p in parameters.items() if name in public and name not in own and not p.requires_grad]
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> Json:
@@ -677,7 +690,7 @@ class Run:
         self.saved: SimpleNamespace | None = None  # where the weights come from, if not from a public base
         self.own = False  # whether that is this run's own earlier state
         self.resuming = False  # whether the optimizer and the step come from there too
-        self.find_weights()
+        self.find_weights(typed)
         if self.saved:
             self.inherit(self.saved, from_files, typed)
         changed = " ".join(f"{key}={value}" for key, value in vars(cfg).items() if value != defaults[key])
@@ -703,11 +716,15 @@ class Run:
             native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = cfg.precision == "bf16" or (cfg.precision == "auto" and native_bf16)
 
-    def find_weights(self) -> None:
+    def find_weights(self, typed: Json) -> None:
         cfg, named = self.cfg, self.cfg.resume_from or self.cfg.init_from
         if cfg.mode in ("eval", "predict"):
-            trained = named or checkpoints(self.out_dir) or (self.out_dir / "final").exists()
-            self.saved = open_saved(named or self.out_dir, self.keys.method) if trained else None
+            trained = checkpoints(self.out_dir) or (self.out_dir / "final").exists()
+            if named or (trained and not typed.get(self.keys.whole_model)):
+                self.saved = open_saved(named or self.out_dir, self.keys.method)
+                say(f"using the weights in {self.saved.folder}")
+            elif trained:
+                say(f"using {self.keys.whole_model} as it is; leave that key out to use the run in {self.out_dir}")
             return
         if cfg.mode == "train":
             cfg.overwrite &= os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"  # torchrun's restarts resume
@@ -898,13 +915,14 @@ class Run:
         for key, term in terms.items():
             self.losses[key] = self.losses.get(key, 0) + term.detach()
 
-    def log_train(self, step: int, grad_norm: Tensor) -> None:
-        """Call after every step. It waits for the device only when a row is due."""
+    def log_train(self, step: int, grad_norm: Tensor, **amounts: float) -> None:
+        """Call after every step; `amounts` are logged per second. It waits for the device only when a row is due."""
         due = step % self.cfg.log_every == 0 or step in (1, self.steps)
         terms = all_sum([{key: term.item() for key, term in self.losses.items()}]) if due else {}
         window, now = self.window, time.perf_counter()
-        window["steps"] += 1
-        window["seconds"] += now - self.clock
+        amounts = {"samples": self.cfg.batch_size, **amounts}
+        for key, amount in {"steps": 1, "seconds": now - self.clock, **amounts}.items():
+            window[key] += amount
         self.losses, self.clock = {}, now
         self.bar.update()
         if not due:
@@ -915,7 +933,7 @@ class Run:
             "lr": self.optimizer.param_groups[0]["lr"],
             "grad_norm": whole(grad_norm).item(),
             "step_s": window["seconds"] / window["steps"],
-            "samples_per_s": self.cfg.batch_size * window["steps"] / window["seconds"],
+            **{f"{key}_per_s": window[key] / window["seconds"] for key in amounts},
             "data_wait": window["wait"] / window["seconds"],
             "peak_memory_mb": peak_memory(self.device) / 1e6,
         }
@@ -953,7 +971,7 @@ class Run:
     def tensors(self) -> dict[str, Tensor]:
         return {name: p.detach() for name, p in self.model.named_parameters() if name not in self.left_out}
 
-    def describe(self, step: int, files: Json) -> Json:
+    def describe(self, step: int, files: Json, exported: bool = False) -> Json:
         """The JSON of a checkpoint and of final/."""
         return {
             "format": FORMAT,
@@ -966,7 +984,8 @@ class Run:
             "source": stable_hash(self.source),
             "scores": self.scores,
             "metrics_bytes": os.fstat(self.log_file.fileno()).st_size,
-            "left_out": self.left_out,
+            "exported": exported,
+            "left_out": [] if exported else self.left_out,
             "files": files,  # name: [size, CRC-32]
         }
 
@@ -1007,9 +1026,9 @@ class Run:
             if folder not in ranked[: self.cfg.keep_best]:
                 discard(folder)
 
-    def finish(self, try_next: str) -> None:
+    def finish(self, try_next: str, export: Export | None = None) -> None:
         """Write final/, gathering one file's worth of tensors at a time, and say how the run went."""
-        tensors = self.tensors()
+        tensors = export.tensors if export else self.tensors()
         groups: list[list[str]] = [[]]
         for name, tensor in tensors.items():
             if groups[-1] and sum(tensors[other].nbytes for other in groups[-1]) + tensor.nbytes > SHARD_BYTES:
@@ -1029,7 +1048,10 @@ class Run:
             return
         if len(groups) > 1:
             write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
-        write_json(draft / "config.json", {"nanorecipes": self.describe(self.steps, files)})
+        for name, text in export.files.items() if export else []:
+            (draft / name).write_text(text, encoding="utf-8")
+        ours = {"nanorecipes": self.describe(self.steps, files, exported=export is not None)}
+        write_json(draft / "config.json", export.config | ours if export else ours)
         self.prune()
         final = self.out_dir / "final"
         publish(draft, final)

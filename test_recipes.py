@@ -6,7 +6,10 @@ pytest -m slow                   # the full learning runs
 """
 
 import contextlib
+import csv
+import gzip
 import importlib
+import inspect
 import io
 import json
 import math
@@ -34,7 +37,7 @@ from safetensors.torch import load_file, save_file
 
 import common
 from demos import tabletop
-from recipes import vla
+from recipes import masked_lm, vla
 
 ROOT = Path(__file__).parent
 RECIPES = sorted(p.stem for p in ROOT.glob("recipes/*.py") if (ROOT / f"configs/{p.stem}_smoke.py").exists())
@@ -245,7 +248,7 @@ def test_resume_from_and_init_from(recipe, tmp_path):
     run(recipe, tmp_path / "still", f"resume_from={middle}", "lr=0")
     run(recipe, tmp_path / "new", f"init_from={middle}", "lr=0", "seed=1")
     for name, first_step in (("still", 4), ("new", 1)):
-        torch.testing.assert_close(weights(tmp_path / name / "final"), weights(middle), rtol=0, atol=0)
+        torch.testing.assert_close(weights(common.checkpoints(tmp_path / name)[-1]), weights(middle), rtol=0, atol=0)
         assert curve(tmp_path / name)[0][0] == first_step
 
 
@@ -347,6 +350,11 @@ def test_wandb_and_tensorboard_get_every_row(tmp_path):
     assert {file.name for file in files} == {f"run-{common.read_json(tmp_path / 'config.json')['id']}.wandb"}
     written = b"".join(file.read_bytes() for file in files)
     assert all(word in written for word in (b"proj-x", b"val/success", b"model.safetensors"))
+
+
+@cases("name", ["LoRALinear", "rotary"])
+def test_copied_blocks_are_the_same_text(name):
+    assert inspect.getsource(getattr(vla, name)) == inspect.getsource(getattr(masked_lm, name))
 
 
 def test_later_settings_win_and_take_their_keys_type(tmp_path):
@@ -902,3 +910,358 @@ def test_the_vla_learns_to_follow_instructions(seed, lerobot, tmp_path):
 def test_the_vla_learns_a_real_humanoids_actions(tmp_path):
     run("vla", tmp_path, f"data={real_data('vla/g1_real_v21')}", smoke=False)
     assert rows(tmp_path)[-1]["val/action_mse"] < rows(tmp_path)[-1]["val/action_mse_mean"] / 2
+
+
+# ---------------------------------------------------------------------------------------------------- masked_lm: model
+
+ESM_8M = "facebook/esm2_t6_8M_UR50D"
+
+
+def esm_config(**settings):
+    return common.Config(**masked_lm.config | settings)
+
+
+def esm_model(pretrained):
+    cfg = esm_config(pretrained=str(pretrained))
+    assets = masked_lm.describe_model(cfg)
+    with torch.device("meta"):
+        model = masked_lm.Model(cfg, assets)
+    common.fill(
+        model, torch.device("cpu"), None, masked_lm.public_weights(model, cfg, SimpleNamespace(saved=None), assets)
+    )
+    return model
+
+
+def random_protein(length, seed=0):
+    return "".join(np.random.default_rng([length, seed]).choice(list("LAGVSERTIDPKQNFYMHWC"), length))
+
+
+def tokens_of(text):
+    return np.array([masked_lm.VOCABULARY.index(letter) for letter in text], np.uint8)
+
+
+def write_fasta(path, proteins):
+    path.write_text("".join(f">p{i} a protein\n{protein}\n" for i, protein in enumerate(proteins)))
+    return path
+
+
+def packed(lengths):
+    """Each protein has its own share of masks, and all of its places are selected."""
+    samples = [masked_lm.example(tokens_of(random_protein(n)), np.arange(1, n, i + 2)) for i, n in enumerate(lengths)]
+    return samples, masked_lm.collate([s | {"selected": np.arange(len(s["tokens"]))} for s in samples])
+
+
+@torch.no_grad()
+def assert_packed_logits_match_transformers(model, folder, lengths):
+    from transformers import AutoModelForMaskedLM
+
+    reference, (samples, batch) = AutoModelForMaskedLM.from_pretrained(folder).eval(), packed(lengths)
+    one_by_one = torch.cat([reference(torch.tensor(sample["tokens"])[None]).logits[0] for sample in samples])
+    torch.testing.assert_close(model(batch), one_by_one, rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="session")
+def esm(tmp_path_factory):
+    """A small random ESM-2, as transformers saves it."""
+    import transformers
+
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
+    special = {"vocab_size": 33, "pad_token_id": 1, "mask_token_id": 32}
+    config = transformers.EsmConfig(**sizes, **special, position_embedding_type="rotary", token_dropout=True)
+    torch.manual_seed(0)
+    model, folder = transformers.EsmForMaskedLM(config), tmp_path_factory.mktemp("esm")
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.4)
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_packed_esm_matches_transformers(esm):
+    assert_packed_logits_match_transformers(esm_model(esm), esm, [30, 1, 7, 200])
+
+
+@pytest.mark.real
+@cases("name", [ESM_8M, "facebook/esm2_t12_35M_UR50D"])
+def test_public_esm_matches_transformers(name):
+    folder = public_model(name)
+    assert_packed_logits_match_transformers(esm_model(name), folder, [30, 1022, 300])
+
+
+@torch.no_grad()
+def test_the_flash_kernel_gets_the_packed_row(esm):
+    """There is no CPU kernel, so a dense stand-in with torch's signature checks what we pass."""
+
+    def dense(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k):
+        assert cu_seq_q.dtype == torch.int32 and cu_seq_q is cu_seq_k and max_q == max_k == cu_seq_q.diff().max()
+        owner = torch.repeat_interleave(cu_seq_q.diff())
+        qkv = (x.transpose(0, 1) for x in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*qkv, owner[:, None] == owner).transpose(0, 1)
+
+    assert list(inspect.signature(masked_lm.varlen_attn).parameters)[:7] == list(inspect.signature(dense).parameters)
+    model, batch = esm_model(esm), packed([5, 40, 9])[1]
+    expected = model(batch)
+    with mock.patch.multiple(masked_lm, varlen_attn=dense, has_flash_kernel=lambda v: True):
+        torch.testing.assert_close(model(batch), expected)
+
+
+@cases("pretrained, lora_rank, ranks", [(False, 0, 0), (True, 2, 2)])
+def test_final_opens_in_transformers(esm, pretrained, lora_rank, ranks, tmp_path):
+    from transformers import AutoTokenizer
+
+    settings = [f"pretrained={esm if pretrained else ''}", f"lora_rank={lora_rank}", "strategy=fsdp"]
+    partial(launch, ranks=ranks)("masked_lm", tmp_path, *settings) if ranks else run("masked_lm", tmp_path, *settings)
+    saved = common.open_saved(common.checkpoints(tmp_path)[-1], "masked_lm")
+    cfg = common.Config(**saved.config)
+    model = masked_lm.Model(cfg, saved.assets)  # the last checkpoint, with its adapters apart
+    base = masked_lm.public_weights(model, cfg, SimpleNamespace(saved=saved), saved.assets)
+    common.fill(model, torch.device("cpu"), saved, base)
+    assert_packed_logits_match_transformers(model, tmp_path / "final", [20, 50])
+    ids = AutoTokenizer.from_pretrained(tmp_path / "final")("MKT<mask>YX").input_ids
+    assert ids == [0, 20, 15, 11, 32, 19, 24, 2]
+    if lora_rank:
+        assert all(re.search("lora|^head", name) and t.any() for name, t in weights(saved.folder).items())
+        last = pytest.approx(rows(tmp_path)[-1]["val/perplexity"], rel=1e-5)
+        assert evaluation("masked_lm", tmp_path)["val/perplexity"] == last
+        assert evaluation("masked_lm", tmp_path, f"pretrained={esm}")["val/perplexity"] != last  # named weights win
+        run("masked_lm", tmp_path / "next", f"init_from={tmp_path}", "stop_after=2")
+        run("masked_lm", tmp_path / "next", f"init_from={tmp_path}")
+        assert curve(tmp_path / "next", "val/perplexity")[0][1] == last
+
+
+@cases("name, millions", [("8m", 7.512), ("650m", 651.0), ("3b", 2839.0)])
+def test_esm_configs_have_their_published_sizes(name, millions):
+    cfg = esm_config(**runpy.run_path(ROOT / f"configs/masked_lm_{name}.py")["config"])
+    assets = masked_lm.describe_model(cfg)
+    with torch.device("meta"):
+        assert sum(p.numel() for p in masked_lm.Model(cfg, assets).parameters()) / 1e6 == pytest.approx(millions, 1e-4)
+
+
+# ----------------------------------------------------------------------------------------------------- masked_lm: data
+
+
+def proteins_in(path, part="all", **settings):
+    cfg = esm_config(**settings)
+    proteins = masked_lm.Proteins(masked_lm.cache_of(str(path), cfg), cfg, part, 0)
+    return ["".join(masked_lm.VOCABULARY[i] for i in proteins.residues(row)) for row in range(len(proteins))]
+
+
+def test_fasta_as_people_save_it(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    for trial in range(40):
+        proteins, lines = (
+            [random_protein(n, trial) for n in rng.integers(1, 150, 4)],
+            [pick("", "My proteins", "; note")],
+        )
+        for protein in proteins:
+            text, width = (
+                pick(str.upper, str.lower)("".join(r + pick("", "", "-", ".", " ") for r in protein)),
+                pick(7, 60),
+            )
+            lines += [
+                ">sp|P1| β-lactamase > 2",
+                pick("", "#x", ";y"),
+                *(text[i : i + width] for i in range(0, len(text), width)),
+            ]
+            lines[-1] += pick("", "*", "\t")
+        raw = (pick("", "\ufeff") + pick("\n", "\r\n", "\r", "\n\n").join(lines)).encode()
+        path = tmp_path / f"é {trial}{pick('.fasta', '.txt', '.FA.gz')}"
+        path.write_bytes(gzip.compress(raw) if path.suffix == ".gz" else raw)
+        assert proteins_in(path) == proteins
+
+
+def test_tables_as_people_save_them(tmp_path):
+    rng, proteins = np.random.default_rng(0), [random_protein(n) for n in (30, 5, 90)]
+    for trial in range(40):
+        title, header = [["Protein sequence list, May"], []][: rng.integers(3)], rng.choice(["sequence", " Sequence"])
+        records = [
+            ["note", header],
+            *([f'a, b; "c"\n{i}', protein] for i, protein in enumerate(proteins)),
+            ["", ""],
+            [],
+        ]
+        with (path := tmp_path / f"{trial}.csv").open(
+            "w", newline="", encoding=rng.choice(["utf-8", "utf-8-sig"])
+        ) as file:
+            writer = csv.writer(file, delimiter=str(rng.choice([*",;\t"])), quoting=int(rng.integers(2)))
+            writer.writerows(title + [record[:: 1 - trial % 2 * 2] for record in records])
+        assert proteins_in(path) == proteins
+    write_table(tmp_path / "parts/a.parquet", {"AA": proteins})
+    write_table(tmp_path / "parts/b.parquet", {"AA": [None, "mjk"]})
+    assert proteins_in(tmp_path / "parts", sequence_column="aa") == [*proteins, "MXK"]
+
+
+@cases(
+    "name, text, words",
+    [
+        ("a.fasta", ">gene\n" + "ACGTTGCAN" * 9, "DNA"),
+        ("a.fasta", ">a\nMKT\n>b\nMK?T\n", r"line 3 \(b\) has '\?'"),
+        ("a.fasta", "MKTAYIAK\n", "no FASTA record"),
+        ("a.fasta", ">a\n>b\n", "no usable protein"),
+        ("a.fasta.gz", ">a\nMKT", "cannot read"),
+        ("a.csv", "id,seq\n1,MKT\n", "no column 'sequence'"),
+        ("a.csv", "id,sequence\n1,a,MKT\n", "line 2 has more cells"),
+        ("a.parquet", "junk", "cannot read"),
+    ],
+)
+def test_a_bad_protein_file_gets_one_message(name, text, words, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert re.search(
+        f"{name}.*{words}|{words}.*{name}", refused("masked_lm", tmp_path / "run", f"data={tmp_path / name}")
+    )
+
+
+def test_skipped_records_are_reported_at_every_start(tmp_path):
+    path = write_fasta(tmp_path / "a.fasta", ["MKT", "", "MK*T", "ACGT" * 9, "MAA"])
+    for first in (True, False):
+        output = run("masked_lm", tmp_path / "run", f"data={path}", "mode=prepare")
+        assert "1 (empty), 1 (a stop (*) inside), 1 (DNA or RNA)" in output and ("preparing" in output) == first
+
+
+def test_copies_of_a_sequence_stay_on_one_side(tmp_path):
+    proteins = [random_protein(20, seed) for seed in range(200)]
+    path = write_fasta(tmp_path / "a.fasta", proteins + [protein.lower() + "*" for protein in proteins])
+    train, held_out = proteins_in(path, "train"), proteins_in(path, "held_out")
+    assert (len(train), len(held_out)) == (380, 20) and not set(train) & set(held_out)
+
+
+def test_masking_and_cropping(tmp_path):
+    protein, cfg = random_protein(110), esm_config(max_length=102)
+    proteins = masked_lm.Proteins(
+        masked_lm.cache_of(str(write_fasta(tmp_path / "a.fa", [protein])), cfg), cfg, "all", 0
+    )
+    shown, targets, starts = [], [], set()
+    for seed in range(1000):
+        tokens, selected, target = proteins.sample(0, np.random.default_rng(seed)).values()
+        shown, targets = shown + tokens[selected].tolist(), targets + target.tolist()
+        tokens[selected] = target
+        assert (len(tokens), tokens[0], tokens[-1]) == (102, masked_lm.CLS, masked_lm.EOS)
+        starts.add(protein.index("".join(masked_lm.VOCABULARY[i] for i in tokens[1:-1])))
+    assert starts == set(range(11)) and set(shown) == {*range(4, 24), masked_lm.MASK}
+    shares = [len(shown) / 100_000, np.mean(np.equal(shown, masked_lm.MASK)), np.mean(np.equal(shown, targets))]
+    assert shares == pytest.approx([0.15, 0.8, 0.1 + 0.1 / 20], abs=0.01)
+
+
+def test_a_batch_with_nothing_selected_adds_nothing(tmp_path):
+    run("masked_lm", tmp_path, "mask_rate=0.001", "micro_batch_size=1", "eval_every=0", "max_length=30")
+    assert min(loss for _, loss in curve(tmp_path)) == 0
+    assert all(row["train/tokens_per_s"] * row["train/step_s"] == pytest.approx(7 * 30) for row in rows(tmp_path))
+
+
+# --------------------------------------------------------------------------------------- masked_lm: evaluation and use
+
+
+def test_spearman_matches_scipy():
+    from scipy.stats import spearmanr
+
+    for a, b in np.random.default_rng(0).integers(6, size=(20, 2, 30)):
+        assert masked_lm.spearman(a, b) == pytest.approx(spearmanr(a, b).statistic)
+    assert masked_lm.spearman([1, 1, 1], [1, 2, 3]) == 0
+
+
+@torch.no_grad()
+def test_metrics_and_predictions_match_transformers(esm, tmp_path):
+    from scipy.stats import spearmanr
+    from transformers import AutoModelForMaskedLM
+
+    reference, protein = AutoModelForMaskedLM.from_pretrained(esm).eval(), random_protein(30)
+    ids, wild_type = torch.tensor([0, *tokens_of(protein).tolist(), 2]), write_fasta(tmp_path / "wt.fasta", [protein])
+    use = partial(run, "masked_lm", tmp_path, f"pretrained={esm}", "mode=predict")
+
+    def log_p(ids, places):
+        return reference(ids.index_fill(0, torch.tensor(places), 32)[None]).logits[0].log_softmax(dim=1)
+
+    def score(mutant, ids=ids, offset=0):
+        place, new = int(mutant[1:-1]) - offset, masked_lm.VOCABULARY.index(mutant[-1])
+        return (log_p(ids, [place])[place, new] - log_p(ids, [place])[place, ids[place]]).item()
+
+    def scores(name):
+        return {
+            row["mutant"]: float(row["score"]) for row in csv.DictReader((tmp_path / name).read_text().splitlines())
+        }
+
+    use("predict=scan", f"input={wild_type}")
+    singles = list(scores("wt_scan.csv"))
+    assert len(set(singles)) == 30 * 19
+    expected = {mutant: score(mutant) for mutant in singles[::40]}
+    assert {mutant: scores("wt_scan.csv")[mutant] for mutant in expected} == pytest.approx(expected, abs=1e-4)
+    use("predict=scan", f"input={wild_type}", "max_length=12")  # the last residue's window is the last ten
+    assert scores("wt_scan.csv")[singles[-1]] == pytest.approx(
+        score(singles[-1], ids[[0, *range(21, 32)]], 20), abs=1e-4
+    )
+
+    expected |= {f"{singles[0]}:{singles[40]}": score(singles[0]) + score(singles[40]), "WT": 0}
+    measured = np.random.default_rng(0).normal(size=len(expected)).round(2)
+    lines = [f"{mutant.lower()};{value}".replace(".", ",") for mutant, value in zip(expected, measured, strict=True)]
+    (scan := tmp_path / "dms.csv").write_text("\n".join(["A scan", "Mutant;DMS score", *lines, "WT;NA"]))
+    use(f"input={scan}", f"wild_type={wild_type}")
+    assert scores("dms_variants.csv") == pytest.approx(expected, abs=1e-4)
+    settings = [f"pretrained={esm}", f"dms={scan}", f"wild_type={wild_type}", f"val_data={wild_type}"]
+    metrics, places = evaluation("masked_lm", tmp_path, *settings), [7, 14, 21, 28]
+    assert metrics["val/spearman"] == pytest.approx(spearmanr(list(expected.values()), measured).statistic)
+    assert metrics["val/perplexity"] == pytest.approx((-log_p(ids, places)[places, ids[places]]).mean().exp(), rel=1e-4)
+    unigram = np.prod([30 / protein.count(protein[place - 1]) for place in places]) ** 0.25
+    assert metrics["val/perplexity_unigram"] == pytest.approx(unigram)
+
+    use(f"input={write_fasta(tmp_path / 'two.fasta', [protein * 2, protein])}", "max_length=32")
+    result, mean = np.load(tmp_path / "two_embeddings.npz"), reference.esm(ids[None]).last_hidden_state[0, 1:-1].mean(0)
+    assert result["names"].tolist() == ["p0", "p1"] and np.allclose(result["embeddings"], mean, atol=1e-4)
+
+
+@cases(
+    "mutant, words",
+    [
+        ("A2C", "wild type has K at 2"),
+        ("M0A", "outside"),
+        ("T9A", "outside"),
+        ("K2*", "like H24C"),
+        ("K2A:K2C", "twice"),
+    ],
+)
+def test_a_wrong_mutant_names_its_row(esm, mutant, words, tmp_path):
+    (tmp_path / "scan.csv").write_text(f"mutant\nM1A\n\n{mutant}\n")
+    files = [f"input={tmp_path / 'scan.csv'}", f"wild_type={write_fasta(tmp_path / 'wt.fasta', ['MKT'])}"]
+    message = refused("masked_lm", tmp_path, f"pretrained={esm}", "mode=predict", *files)
+    assert "scan.csv line 4" in message and words in message
+
+
+def test_a_model_of_another_family_is_refused(esm, paligemma, tmp_path):
+    assert "not an ESM-2" in refused("masked_lm", tmp_path, f"pretrained={paligemma[0]}")
+    assert "SmolVLM or PaliGemma" in refused("vla", tmp_path, f"backbone={esm}")
+    assert "holds a vla model" in refused("masked_lm", tmp_path, f"init_from={unbroken('vla')}")
+
+
+@pytest.mark.real
+def test_real_fasta_files():
+    folder = real_data("masked_lm/fasta_forms")
+    asters = [proteins_in(folder / f"aster{form}.pro") for form in ("", "_pearson", "_blast")]
+    assert asters[0] == asters[1] == asters[2] and [len(protein) for protein in asters[0]] == [107]
+    library = proteins_in(folder / "protein_lib.fa")
+    assert (len(library), len("".join(library))) == (12, 2267)
+    assert [len(protein) for protein in proteins_in(folder / "fa01")] == [318, 311]
+    assert [len(protein) for protein in proteins_in(folder / "flowers.pro.gz")] == [304, 600, 473]
+    with pytest.raises(common.UserError, match="DNA"):
+        proteins_in(folder / "f002")
+    assert proteins_in(folder.parent / "uniref90_10k.fasta") == proteins_in(folder.parent / "uniref90_10k.parquet")
+
+
+@pytest.mark.real
+def test_esm_8m_gives_the_published_figures(tmp_path):
+    public_model(ESM_8M)
+    data, settings = real_data("masked_lm"), [f"pretrained={ESM_8M}", "precision=fp32", "max_length=512"]
+    measure = partial(evaluation, "masked_lm", tmp_path, *settings, smoke=False)
+    metrics = measure(f"val_data={data / 'uniref90_10k.fasta'}", "val_max_samples=200")
+    assert metrics["val/perplexity"] == pytest.approx(11.464, abs=0.002)
+    for name, published in (("TCRG1_MOUSE", 0.724), ("BLAT_ECOLX", 0.399)):
+        metrics = measure(f"dms={data}/dms/{name}.csv", f"wild_type={data}/dms/{name}.fasta")
+        assert metrics["val/spearman"] == pytest.approx(published, abs=0.002)
+
+
+@pytest.mark.slow
+def test_the_masked_lm_learns_the_families(tmp_path):
+    run("masked_lm", tmp_path, smoke=False)
+    last = rows(tmp_path)[-1]
+    assert last["val/perplexity"] <= 0.6 * last["val/perplexity_unigram"] and last["val/spearman"] >= 0.55
