@@ -63,7 +63,7 @@ config = {
     "lora_rank": 0,  # above 0: train only adapters of this rank on the blocks' linear layers, and the head
     "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
     # Training
-    "steps": 2500,  # optimizer steps
+    "steps": 2000,  # optimizer steps
     "epochs": 0.0,  # or passes over the data; the one set later wins
     "batch_size": 16,  # proteins in one optimizer step, over all processes
     "lr": 3e-3,  # peak rate
