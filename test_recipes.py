@@ -218,7 +218,7 @@ def test_a_signal_saves(recipe, number, ranks, tmp_path):
 def test_a_damaged_checkpoint_falls_back(recipe, tmp_path):
     run(recipe, tmp_path, "save_every=2", "stop_after=4")
     shard = next(tmp_path.glob("checkpoints/step_00000004/*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    shard.write_bytes(shard.read_bytes()[:-4] + b"junk")
     assert "Falling back" in run(recipe, tmp_path)
     assert_same_run(tmp_path, unbroken(recipe))
 
@@ -1009,7 +1009,7 @@ def test_final_opens_in_transformers(esm, pretrained, lora_rank, ranks, tmp_path
     from transformers import AutoTokenizer
 
     settings = [f"pretrained={esm if pretrained else ''}", f"lora_rank={lora_rank}", "strategy=fsdp"]
-    partial(launch, ranks=ranks)("masked_lm", tmp_path, *settings) if ranks else run("masked_lm", tmp_path, *settings)
+    (partial(launch, ranks=ranks) if ranks else run)("masked_lm", tmp_path, *settings)
     saved = common.open_saved(common.checkpoints(tmp_path)[-1], "masked_lm")
     cfg = common.Config(**saved.config)
     model = masked_lm.Model(cfg, saved.assets)  # the last checkpoint, with its adapters apart
@@ -1202,7 +1202,8 @@ def test_metrics_and_predictions_match_transformers(esm, tmp_path):
     settings = [f"pretrained={esm}", f"dms={scan}", f"wild_type={wild_type}", f"val_data={wild_type}"]
     metrics, places = evaluation("masked_lm", tmp_path, *settings), [7, 14, 21, 28]
     assert metrics["val/spearman"] == pytest.approx(spearmanr(list(expected.values()), measured).statistic)
-    assert metrics["val/perplexity"] == pytest.approx((-log_p(ids, places)[places, ids[places]]).mean().exp(), rel=1e-4)
+    loss = -log_p(ids, places)[places, ids[places]].mean().item()
+    assert metrics["val/perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
     unigram = np.prod([30 / protein.count(protein[place - 1]) for place in places]) ** 0.25
     assert metrics["val/perplexity_unigram"] == pytest.approx(unigram)
 

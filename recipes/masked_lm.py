@@ -145,7 +145,8 @@ def heading(text: str) -> str:
 
 def read_fasta(path: Path) -> Iterator[tuple[str, str, str]]:
     """Each record's place, name and text. Comment lines, and anything above the first record, are passed over."""
-    where, name, lines = "", "", []
+    where, name = "", ""
+    lines: list[str] = []
     with common.reading(path), open_text(path) as file:
         for number, line in enumerate(map(str.strip, file), 1):
             if line.startswith(">"):
@@ -521,7 +522,10 @@ def public_weights(model: Model, cfg: Config, run: common.Run, assets: Json) -> 
         folder = common.find_model(cfg.pretrained, assets["revision"])[0]
     else:
         return {}
-    weights = common.read_weights(folder)
+    weights = {  # some versions of transformers save a norm's tensors as gamma and beta
+        name.replace(".gamma", ".weight").replace(".beta", ".bias"): stored
+        for name, stored in common.read_weights(folder).items()
+    }
     names = {name: public_name(name) for name, _ in model.named_parameters() if "lora" not in name}
     missing = [public for public in names.values() if public not in weights]
     check(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}; name a whole masked LM")
