@@ -580,11 +580,10 @@ def checkpoints(run_folder: Path) -> list[Path]:
 def read_saved(folder: Path) -> SimpleNamespace:
     """What the JSON of a checkpoint or of final/ says (see Run.describe), with its files checked."""
     path = folder / "config.json"
+    check(not (folder / "metrics.jsonl").exists(), f"the run in {folder} has saved no weights yet; train it further")
     with reading(path):
         info = read_json(path).get("nanorecipes")
-        check(
-            info and "files" in info, f"{folder} is not a checkpoint or final/ of ours; for public weights, see --help"
-        )
+        check(info, f"{folder} is not a checkpoint or final/ of ours; for public weights, see --help")
         check(info["format"] <= FORMAT, f"{folder} has format {info['format']}; upgrade nanorecipes to read it")
         for name, expected in info["files"].items():
             whole = (folder / name).parent == folder and (folder / name).is_file()
@@ -805,9 +804,7 @@ class Run:
             self.scores, self.saved_step = saved.scores, saved.step
         if saved:
             check(saved.step <= self.steps, f"{saved.folder} is at step {saved.step}; ask for at least as many steps")
-            check(
-                hasattr(saved, "adam_steps"), f"{saved.folder} has no optimizer state; use it as init_from in a new run"
-            )
+            check(hasattr(saved, "adam_steps"), f"{saved.folder} has no optimizer state; start anew with init_from")
             say(f"resuming at step {saved.step} from {saved.folder}")
             weights = read_weights(saved.folder)
             for name, p in model.named_parameters():
@@ -951,9 +948,8 @@ class Run:
         if self.cfg.keep_best:
             signed = []
             for name, goal in self.cfg.best_metric.items():  # where sets are named, val/x stands for each val/<set>/x
-                keys = (
-                    [name] if name in metrics else [k for k in metrics if k.endswith("/" + name.removeprefix("val/"))]
-                )
+                in_sets = [key for key in metrics if key.endswith("/" + name.removeprefix("val/"))]
+                keys = [name] if name in metrics else in_sets
                 check(keys, f"best_metric names {name}, which this run lacks; choose from {', '.join(metrics)}")
                 signed += [metrics[key] if goal == "max" else -metrics[key] for key in keys]
             self.scores[f"step_{step:08d}"] = sum(signed) / len(signed)

@@ -122,9 +122,7 @@ def read_table(path: Path, column: str) -> Iterator[tuple[str, dict[str, str]]]:
             parts = common.need("pyarrow.parquet", "data").ParquetFile(path, pre_buffer=False).iter_batches(1024)
             for number, record in enumerate((record for part in parts for record in part.to_pylist()), 1):
                 row = {heading(key): "" if value is None else str(value) for key, value in record.items()}
-                check(
-                    heading(column) in row, f"{path} has no column {column!r}, only {list(record)}; rename or name one"
-                )
+                check(heading(column) in row, f"{path} has no column {column!r}, only {list(record)}; rename one")
                 yield f"{path} row {number}", row
             return
         with open_text(path) as file:

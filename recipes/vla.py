@@ -186,9 +186,8 @@ def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
 
 def choose(wanted: list[str], available: Iterable[str], key: str, where: Any) -> list[str]:
     names = list(available)
-    check(
-        wanted and set(wanted) <= set(names), f"{where} has {names}, not {wanted or 'the usual names'}; set {key}=[...]"
-    )
+    found = wanted and set(wanted) <= set(names)
+    check(found, f"{where} has {names}, not {wanted or 'the usual names'}; set {key}=[...]")
     return wanted
 
 
@@ -361,9 +360,7 @@ def write_cache(episodes: Iterable[Episode], size: int, folder: Path) -> None:
 
 
 def tabletop() -> Any:
-    check(
-        Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/tabletop.py beside common.py; copy it"
-    )
+    check(Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/tabletop.py; copy it too")
     return importlib.import_module("demos.tabletop")
 
 
@@ -533,9 +530,7 @@ def measure_robot(sets: list[Frames], cfg: Config) -> Json:
     alike = state.shape == now.shape and bool(((now - state) ** 2).mean() < now.var(axis=0).mean())
     relative = cfg.relative if cfg.relative != "auto" else "state" if alike or cfg.relative_dims else "none"
     dims = dimensions(cfg.relative_dims, layout["action_names"], "relative_dims") if relative != "none" else []
-    check(
-        all(d < state.shape[1] for d in dims), "a relative action needs a state at its place; name fewer relative_dims"
-    )
+    check(all(d < state.shape[1] for d in dims), "the state is shorter than the action; name fewer relative_dims")
     info = layout | {"alike": alike, "relative": relative, "relative_dims": dims, "stats": {}}
     for key, values in {"state": state, "action": now, "target": Robot(info).relative(state, actions)}.items():
         known = np.ma.masked_invalid(values).astype(np.float64)
@@ -1160,9 +1155,7 @@ class Policy:
 
     def __init__(self, model: Model, assets: Json) -> None:
         self.model, self.cfg, self.rng = model, model.cfg, np.random.default_rng(0)
-        check(
-            self.cfg.robot < len(assets["robots"]), f"robot={self.cfg.robot}: it must be below {len(assets['robots'])}"
-        )
+        check(self.cfg.robot < len(assets["robots"]), f"robot must be below {len(assets['robots'])} for these weights")
         self.robot = Robot(assets["robots"][self.cfg.robot])
         self.observe = Observer(self.cfg, assets, self.robot)
 
