@@ -578,7 +578,8 @@ class Observer:
     def __call__(self, images: np.ndarray, task: str, state: np.ndarray, fov: Any, rng: np.random.Generator) -> Json:
         cfg, assets, stats = self.cfg, self.assets, self.robot.stats
         if task not in self.prompts:
-            self.prompts[task] = self.before + self.encode(task) + self.after + [FOV] * bool(cfg.fov) + [COGNITION]
+            text = self.encode(" ".join(task.split()))
+            self.prompts[task] = self.before + text + self.after + [FOV] * bool(cfg.fov) + [COGNITION]
         black = np.zeros((assets["cameras"] - len(images), *images.shape[1:]), np.uint8)  # cameras this robot lacks
         # Clipped, because new episodes leave the range of the old ones.
         normalised = ((state - stats["state_mean"]) / stats["state_std"]).clip(-3, 3)
@@ -979,7 +980,7 @@ class Model(nn.Module):
         """Normalised chunks (B, T, A), from batch["noise"] by DDIM (Song et al. 2021)."""
         cfg, z, x = self.cfg, self.think(batch), batch["noise"]
         drop_z = torch.tensor([[False] if cfg.guidance == 1 else [False, True]] * len(x), device=x.device)
-        # Ten steps are 90, 80, ..., 0. At 99 so little signal is left that an error in the noise would grow 2,000 times.
+        # Ten steps are 90, 80, ..., 0. At 99 so little signal is left that errors in the noise grow 2,000 times.
         times = [i * len(ALPHA_BAR) // cfg.ddim_steps for i in reversed(range(cfg.ddim_steps))]
         levels = [*ALPHA_BAR[times], 1.0]
         for t, now, then in zip(times, levels, levels[1:], strict=False):
