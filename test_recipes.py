@@ -116,7 +116,8 @@ def assert_same_run(a, b, tolerance=0.0):
     assert [row["step"] for row in rows(a)] == [row["step"] for row in rows(b)]
     for ours, theirs in zip(rows(a), rows(b), strict=True):
         for key in (k for k in ours if k.startswith(("val/", "train/loss", "train/lr", "train/grad_norm"))):
-            assert ours[key] == pytest.approx(theirs[key], abs=tolerance, rel=tolerance * key.startswith("val/")), key
+            slack = tolerance * (100 if "spearman" in key else 1)  # rounding can swap the ranks of near ties
+            assert ours[key] == pytest.approx(theirs[key], abs=slack, rel=tolerance * key.startswith("val/")), key
     torch.testing.assert_close(weights(a / "final"), weights(b / "final"), rtol=0, atol=tolerance * 100)
 
 
