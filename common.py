@@ -411,7 +411,8 @@ def ignore_signals(worker: int) -> None:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    moved = {key: value.to(device, non_blocking=True) for key, value in batch.items() if isinstance(value, Tensor)}
+    return batch | moved | {key: to_device(value, device) for key, value in batch.items() if isinstance(value, dict)}
 
 
 def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[list[Batch], dict[str, float]]]:
@@ -560,9 +561,12 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str]:
         return folder, revision or found
     on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not folder.parent.is_dir()
     check(on_hub, f"{name}: no such folder; name a folder, or a model on the hub as owner/name")
-    download = partial(need("huggingface_hub", "hub").snapshot_download, name, revision=revision, ignore_patterns="*/*")
+    hub = need("huggingface_hub", "hub")
+    if RANK > 0 or not sys.stderr.isatty():
+        hub.utils.disable_progress_bars()
+    download = partial(hub.snapshot_download, name, revision=revision, ignore_patterns="*/*")
     try:
-        folder = Path(download(allow_patterns=["*.json", "model*.safetensors"]))
+        folder = Path(download(allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
         if not any(folder.glob("model*.safetensors")):
             download(allow_patterns="pytorch_model*.bin")
     except Exception as error:

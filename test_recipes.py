@@ -37,7 +37,8 @@ from safetensors.torch import load_file, save_file
 
 import common
 from demos import tabletop
-from recipes import masked_lm, vla
+from recipes import masked_lm, speech_lm, vla
+from tools import convert
 
 ROOT = Path(__file__).parent
 RECIPES = sorted(p.stem for p in ROOT.glob("recipes/*.py") if (ROOT / f"configs/{p.stem}_smoke.py").exists())
@@ -353,9 +354,12 @@ def test_wandb_and_tensorboard_get_every_row(tmp_path):
     assert all(word in written for word in (b"proj-x", b"val/success", b"model.safetensors"))
 
 
-@cases("name", ["LoRALinear", "rotary"])
+@cases("name", ["LoRALinear", "rotary", "split_heads", "read_jsonl"])
 def test_copied_blocks_are_the_same_text(name):
-    assert inspect.getsource(getattr(vla, name)) == inspect.getsource(getattr(masked_lm, name))
+    copies = [
+        inspect.getsource(getattr(module, name)) for module in (vla, masked_lm, speech_lm) if hasattr(module, name)
+    ]
+    assert len(copies) > 1 and len(set(copies)) == 1
 
 
 def test_later_settings_win_and_take_their_keys_type(tmp_path):
@@ -1267,3 +1271,444 @@ def test_the_masked_lm_learns_the_families(tmp_path):
     run("masked_lm", tmp_path, smoke=False)
     last = rows(tmp_path)[-1]
     assert last["val/perplexity"] <= 0.6 * last["val/perplexity_unigram"] and last["val/spearman"] >= 0.55
+
+
+# ---------------------------------------------------------------------------------------------------- speech_lm: model
+
+WHISPER, SMOLLM = "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = """{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+TEMPLATES = {
+    "llama": "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
+    "{{ m.content | trim }}<|eot_id|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}",
+    "qwen2": CHATML,
+    "qwen3": CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
+}
+
+
+def save_random(model, folder):
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_("norm" in name, 0.2)
+    model.save_pretrained(folder, max_shard_size="60KB")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def towers(tmp_path_factory):
+    """A small random Whisper, whose chunks last 0.8 s, and an LLM of each family, as transformers saves them."""
+    import tokenizers
+    import transformers
+
+    root, sizes = tmp_path_factory.mktemp("towers"), {"d_model": 24, "num_mel_bins": 128, "max_source_positions": 40}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 3, f"{side}_ffn_dim": 40}
+    save_random(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)), root / "whisper")
+
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator(["Repeat: one two three user assistant system\n\n"] * 2, 290, show_progress=False)
+    bpe.add_special_tokens("<|begin_of_text|> <|start_header_id|> <|end_header_id|> <|eot_id|>".split())
+    bpe.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    bpe.add_tokens(["<think>", "</think>"])
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": 300, "eos_token_id": None}
+    for family, own in {
+        "llama": {"rope_parameters": rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+        "qwen2": {"tie_word_embeddings": True},
+        "qwen3": {"head_dim": 12},
+    }.items():
+        config = transformers.AutoConfig.for_model(family, **sizes, **own)
+        save_random(transformers.AutoModelForCausalLM.from_config(config), root / family)
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=bpe._tokenizer, bos_token="<|begin_of_text|>", chat_template=TEMPLATES[family]
+        ).save_pretrained(root / family)
+    return root
+
+
+def speech_model(encoder, llm, **settings):
+    cfg = common.Config(**speech_lm.config | {"encoder": str(encoder), "llm": str(llm)} | settings)
+    assets = {"encoder": speech_lm.describe_encoder(cfg), "llm": speech_lm.describe_llm(cfg)}
+    with torch.device("meta"):
+        model = speech_lm.Model(cfg, assets)
+    base = speech_lm.public_weights(model, cfg, assets)
+    torch.manual_seed(0)
+    common.fill(model, torch.device("cpu"), None, base, lambda name, shape: torch.randn(shape) * 0.2)
+    return model, speech_lm.Chat(cfg, assets)
+
+
+def noise(samples):
+    rng = np.random.default_rng(samples)
+    return (rng.normal(size=samples).cumsum() * 30 + rng.normal(size=samples) * 300).astype(np.int16)
+
+
+@torch.no_grad()
+def assert_encoder_matches_transformers(model, folder, seconds):
+    """The reference takes only whole chunks, so for a shorter clip its table of positions is cut."""
+    import transformers
+
+    reference = transformers.WhisperModel.from_pretrained(folder, dtype=torch.float32).encoder
+    bins, table = reference.config.num_mel_bins, reference.embed_positions.weight
+    for length in seconds:
+        pcm, positions = noise(round(length * 16_000)), round(length * 50)
+        features = transformers.WhisperFeatureExtractor(bins)(pcm / 32768, sampling_rate=16_000, padding=False)
+        mel, theirs = speech_lm.log_mel(pcm, bins), torch.tensor(np.array(features.input_features))
+        torch.testing.assert_close(mel, theirs[0].T, rtol=0, atol=1e-4)
+        reference.config.max_source_positions = positions
+        reference.embed_positions = torch.nn.Embedding.from_pretrained(table[:positions])
+        ours = model.encoder(mel[None], torch.tensor([len(mel)]))
+        torch.testing.assert_close(ours, reference(theirs).last_hidden_state, rtol=0, atol=2e-3)
+
+
+@torch.no_grad()
+def assert_llm_matches_transformers(model, chat, folder):
+    """Tokens, logits at the labels, and greedy replies, for a padded batch against one text at a time."""
+    import transformers
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer, texts = (
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder),
+        ["one", "two 12 três " * 9, "one two"],
+    )
+    samples, logits, greedy = [chat.reading("Repeat: <|audio|>!", text) for text in texts], [], []
+    for text, sample in zip(texts, samples, strict=True):
+        turns = [("user", "Repeat: two"), ("assistant", "two"), ("user", f"Repeat: {text}!")]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+        labels = chat.labels(text)["labels"]
+        assert sample["teacher"] == ids and re.fullmatch(text + r"<\|(im_end|eot_id)\|>", tokenizer.decode(labels))
+        logits.append(reference(torch.tensor([ids + labels])).logits[0, len(ids) - 1 : -1])
+        reply = reference.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False, eos_token_id=chat.stops)
+        greedy.append([token for token in reply[0, len(ids) :].tolist() if token not in chat.stops])
+    batch = speech_lm.collate([sample | chat.labels(text) for text, sample in zip(texts, samples, strict=True)])
+    torch.testing.assert_close(model.llm(batch["teacher"])[0], torch.cat(logits), rtol=0, atol=3e-4)
+    assert model.generate(speech_lm.collate(samples), chat.stops, 6) == greedy
+    hostile = " ".join([*tokenizer.get_added_vocab(), "<|audio|>"])
+    ids = chat.reading("", hostile)["teacher"][len(chat.opening) : -len(chat.closing)] + chat.labels(hostile)["labels"]
+    assert not set(ids[:-1]) & {*tokenizer.get_added_vocab().values(), speech_lm.AUDIO}
+    assert tokenizer.decode(ids).count(hostile) == 2
+
+
+@cases("family", [*TEMPLATES, "llama, as transformers 4 saved it"])
+def test_speech_towers_match_transformers(towers, family, tmp_path):
+    folder = shutil.copytree(towers / family.split(",")[0], tmp_path / "llm")
+    if "," in family:
+        config, settings = (common.read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
+        rope = config.pop("rope_parameters")
+        common.write_json(folder / "config.json", config | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope})
+        common.write_json(folder / "tokenizer_config.json", settings | {"chat_template": TEMPLATES["llama"]})
+        (folder / "chat_template.jinja").unlink()
+    model, chat = speech_model(towers / "whisper", folder, examples=[["Repeat: two", "two"]])
+    assert_llm_matches_transformers(model, chat, folder)
+    assert_encoder_matches_transformers(model, towers / "whisper", [0.8, 0.3])
+
+
+@pytest.mark.real
+def test_whisper_and_smollm_match_transformers():
+    encoder, llm = public_model(WHISPER), public_model(SMOLLM)
+    model, chat = speech_model(WHISPER, SMOLLM, examples=[["Repeat: two", "two"]])
+    assert_llm_matches_transformers(model, chat, llm)
+    assert_encoder_matches_transformers(model, encoder, [30, 1.5])
+    assert chat.hearing("", noise(31 * 16_000))["student"].count(speech_lm.AUDIO) == 188 + 7
+
+
+@torch.no_grad()
+def test_a_clip_is_the_same_alone_in_a_batch_and_in_chunks(towers):
+    model, chat = speech_model(towers / "whisper", towers / "qwen3")
+    clips = {"": noise(1), "<|audio|> two": noise(160 * 33), "Repeat": noise(160 * 177 - 5), "one": noise(160 * 32)}
+    samples = [chat.hearing(prompt, pcm) | chat.labels(prompt) for prompt, pcm in clips.items()]
+    assert [sample["student"].count(speech_lm.AUDIO) for sample in samples] == [1, 3, 5 + 5 + 2, 2]
+    alone = torch.cat([model(speech_lm.collate([sample]))[0] for sample in samples])
+    torch.testing.assert_close(model(speech_lm.collate(samples))[0], alone, rtol=0, atol=1e-5)
+
+    sample, lengths = samples[2], [torch.tensor([n]) for n in (80, 80, 17)]
+    audio = [model.projector(model.encoder(x[None], n), n) for x, n in zip(sample["chunks"], lengths, strict=True)]
+    hidden, _ = model.llm.extend(torch.tensor([sample["student"]]), None, torch.cat(audio))
+    torch.testing.assert_close(model.llm.head(hidden[0, -1]), model(speech_lm.collate([sample]))[0][0])
+
+
+def test_the_kl_loss_and_its_teacher(towers):
+    model, chat = speech_model("tiny", towers / "llama", llm_tuning="lora")
+    texts = ["one two three", "two"]
+    batch = speech_lm.collate([chat.hearing("", noise(4000)) | chat.reading("", t) | chat.labels(t) for t in texts])
+    student, teacher = model(batch)
+    torch.testing.assert_close(teacher, speech_model("tiny", towers / "llama")[0].llm(batch["teacher"])[0])
+    p, q = (torch.distributions.Categorical(logits=logits / 2) for logits in (teacher, student))
+    kl, sums = torch.distributions.kl_divergence(p, q), speech_lm.loss_sums((student, teacher), batch, chat.cfg)
+    torch.testing.assert_close(sums, {"reply": kl.sum(), "end": kl[batch["labels"] == chat.end].sum()})
+    assert student.requires_grad and not teacher.requires_grad and batch["counts"] == {"reply": len(kl), "end": 2}
+    speech_lm.merge_adapters(model)
+    assert not speech_lm.adapters(model)
+    torch.testing.assert_close(model(batch)[0], student, rtol=0, atol=1e-4)
+
+
+@cases(
+    "settings, saved",
+    [
+        ("precision=bf16", "^projector"),
+        ("encoder_tuning=lora llm_tuning=lora activation_checkpointing=true", "^projector|[qk]_proj.lora"),
+        ("encoder_tuning=full llm_tuning=full", "^(?!.*positions)"),
+    ],
+)
+def test_only_what_trains_is_saved_and_fsdp_agrees(towers, settings, saved, tmp_path):
+    settings = [f"encoder={towers / 'whisper'}", f"llm={towers / 'qwen2'}", "eval_every=6", *settings.split()]
+    launch("speech_lm", tmp_path / "a", *settings, "strategy=fsdp", ranks=2)
+    run("speech_lm", tmp_path / "b", *settings)
+    if "precision=bf16" in settings:
+        assert np.array(curve(tmp_path / "a")) == pytest.approx(np.array(curve(tmp_path / "b")), rel=0.02)
+    else:
+        assert_same_run(tmp_path / "a", tmp_path / "b", 1e-5)
+    listener, tensors = speech_lm.Listener(tmp_path / "b"), weights(tmp_path / "b/final")
+    assert set(tensors) == {name for name, _ in listener.model.named_parameters() if re.search(saved, name)}
+    assert all(tensor.any() for tensor in tensors.values())
+    assert "other towers" in refused("speech_lm", tmp_path / "c", f"init_from={tmp_path / 'b'}", "llm=tiny")
+
+
+def test_speech_models_that_do_not_fit_are_refused(towers, tmp_path):
+    assert "not a Whisper" in refused("speech_lm", tmp_path, f"encoder={towers / 'llama'}")
+    assert "is a whisper model" in refused("speech_lm", tmp_path, f"llm={towers / 'whisper'}")
+    assert "use loss=ce" in refused("speech_lm", tmp_path, "loss=kl", "llm_tuning=full")
+    assert "one <|audio|>" in refused("speech_lm", tmp_path, "prompt=<|audio|> or <|audio|>")
+    base = shutil.copytree(towers / "qwen2", tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    assert "no chat template" in refused("speech_lm", tmp_path, f"llm={base}")
+
+
+# ----------------------------------------------------------------------------------------------------- speech_lm: data
+
+
+def write_sound(path, samples=4000, rate=16_000, **options):
+    import soundfile
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, noise(samples) if isinstance(samples, int) else samples, rate, **options)
+    return path
+
+
+def manifest(folder, records, name="clips.jsonl"):
+    for i in range(len(records)):
+        write_sound(folder / f"{i}.wav", 4000 + i)
+    write_jsonl(folder / name, [{"audio_filepath": f"{i}.wav"} | record for i, record in enumerate(records)])
+    return folder / name
+
+
+def clips_in(path, part="all", kl=False):
+    cfg = common.Config(**speech_lm.config | {"data": str(path)})
+    chat = speech_lm.Chat(cfg, {"encoder": speech_lm.describe_encoder(cfg), "llm": speech_lm.describe_llm(cfg)})
+    return speech_lm.Clips(str(path), chat, part, 0, kl)
+
+
+@cases("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32"])
+def test_plain_wav_needs_no_library(subtype, tmp_path):
+    import soundfile
+
+    path = write_sound(tmp_path / "a.wav", np.random.default_rng(0).uniform(-1, 1, (8000, 2)), subtype=subtype)
+    expected = soundfile.read(path, dtype="float32")[0]
+    with mock.patch.dict(sys.modules, soundfile=None, soxr=None):
+        assert speech_lm.decode_audio(path, 0.1, 0.2)[0] == pytest.approx(expected[1600:4800], abs=1e-7)
+        assert speech_lm.read_audio(path, {}) == pytest.approx(expected.mean(axis=1) * 32768, abs=1)
+
+
+@cases("name, rate", [("a.flac", 44_100), ("a.wav", 8000), ("a.ogg", 48_000)])
+def test_other_sound_is_resampled(name, rate, tmp_path):
+    def tone(rate):
+        return np.sin(2 * np.pi * 441 * np.arange(rate) / rate) / 2
+
+    pcm = speech_lm.read_audio(write_sound(tmp_path / name, tone(rate), rate), {"offset": 0.25, "duration": 0.5})
+    assert len(pcm) == 8000 and pcm[100:-100] / 32768 == pytest.approx(tone(16_000)[4100:11_900], abs=0.03)
+
+
+@pytest.mark.real
+def test_real_audio_forms():
+    folder = real_data("speech_lm/audio_forms")
+    for name, form in common.read_json(folder / "expected.json").items():
+        x, rate = speech_lm.decode_audio(folder / name, 0, 0)
+        assert (rate, *x.shape) == (form["sample_rate"], form["frames"], form["channels"]), name
+        assert [x.min(), x.max(), (x**2).mean() ** 0.5] == pytest.approx(
+            [form[k] for k in ("min", "max", "rms")], abs=1e-4
+        )
+        assert len(speech_lm.read_audio(folder / name, {})) == pytest.approx(len(x) * 16_000 / rate, abs=1)
+
+
+def test_a_manifest_as_people_save_it(tmp_path):
+    rng, texts = np.random.default_rng(0), ["7", 'said "हिन्दी"', "a b"]
+    clean = clips_in(manifest(tmp_path / "clean", [{"text": text} for text in texts]))
+    assert [clean.row(i)["response"] for i in range(3)] == texts and (clean.pcm(1) == noise(4001)).all()
+    path = manifest(tmp_path / "mes données", [{}] * 3, "clips.json")
+    for _ in range(20):
+        audio, text = (str(rng.choice(names)) for names in (["audio", "Audio_Filepath"], ["text", "TEXT "]))
+        extra = [{}, {"offset": "0", "duration": None}, {"duration": 9.5, "prompt": "", "response": None}][
+            rng.integers(3)
+        ]
+        records = [{audio: f"{i}.wav", text: value} | extra for i, value in enumerate([7, texts[1], " a\u00a0 b"])]
+        lines = [
+            rng.choice(["", "Recordings, May"]),
+            *(json.dumps(r, ensure_ascii=rng.random() < 0.5) for r in records),
+        ]
+        path.write_bytes((rng.choice(["", "\ufeff"]) + str(rng.choice(["\n", "\r\n", "\n \n"])).join(lines)).encode())
+        assert clips_in(path).fingerprint == clean.fingerprint
+    write_sound(path.parent / "0.wav", 5000)
+    assert clips_in(path).fingerprint != clean.fingerprint
+
+
+@cases(
+    "record, words",
+    [
+        ({"audio_filepath": "gone.wav"}, "line 2: .*gone.wav does not exist"),
+        ({"audio_filepath": None, "file_name": "0.wav"}, "line 2 needs .*tools/convert.py speech"),
+        ({"audio_filepath": "clips.jsonl"}, "cannot read .*clips.jsonl"),
+        ({"audio_filepath": "nan.wav"}, "nan.wav .*NaN"),
+        ({"text": ["a"]}, "line 2: text must be text"),
+        ({"offset": "1,5"}, "offset in .*line 2"),
+        ({"duration": -1}, "line 2: duration must be"),
+        ({"prompt": "<|audio|><|audio|>"}, "line 2 has one clip"),
+    ],
+)
+def test_a_bad_manifest_gets_one_message(record, words, tmp_path):
+    write_sound(tmp_path / "nan.wav", np.full(99, np.nan), subtype="FLOAT")
+    path = manifest(tmp_path, [{"text": "a"}, {"text": "b"} | record])
+    assert re.search(words, refused("speech_lm", tmp_path / "run", f"data={path}"))
+
+
+def test_unusable_clips_are_counted_and_speakers_stay_on_one_side(tmp_path):
+    write_sound(tmp_path / "long.wav", 61 * 16_000)
+    odd = [{"text": " "}, {"text": "a", "offset": 9}, {"text": "a", "audio_filepath": "long.wav"}, {"response": "b"}]
+    path = manifest(tmp_path, odd + [{"text": str(i % 8), "speaker": i % 8} for i in range(40)])
+    output = run("speech_lm", tmp_path / "run", f"data={path}", "eval_every=6")
+    assert "skipped 3 of 44 clips: 1 (no sound), 1 (over max_seconds), 1 (no text or response)" in output
+    parts = [clips_in(path, part, kl=True) for part in ("train", "held out")]
+    train, held_out = ([clips.row(i)["text"] for i in range(len(clips))] for clips in parts)
+    assert (len(train), len(held_out)) == (35, 5) and not set(train) & set(held_out)
+    assert "tools/convert.py speech" in refused("speech_lm", tmp_path / "other", f"data={tmp_path}")
+
+
+def converted(source, *options):
+    output = source.parent / f"made/{len(list(source.parent.glob('made/*')))}.jsonl"
+    assert convert.main(["speech", str(source), str(output), *options]) == 0
+    return [(len(speech_lm.read_audio(file, row)), row["text"]) for _, file, row in speech_lm.read_manifest(output)]
+
+
+def test_speech_layouts_convert(tmp_path, capsys):
+    texts = ['"one, unbalanced', 'two; "é"']
+    expected, rng = [(4000, texts[0]), (4001, texts[1])], np.random.default_rng(0)
+    for i in range(2):
+        for name in (f"lj/wavs/{i}.wav", f"cv/clips/{i}.flac", f"hf/a b/{i}.wav", f"libri/7/1/7-1-{i}.flac"):
+            file = write_sound(tmp_path / name, 4000 + i)
+    (tmp_path / "lj/metadata.csv").write_bytes(f"\ufeffLJ\r\n0|1|{texts[0]}\r\n\r\n1|{texts[1]}|\r\n2|gone".encode())
+    assert converted(tmp_path / "lj") == expected and "left out 1" in capsys.readouterr().out
+    (tmp_path / "cv/dev.tsv").write_text(f"client_id\tpath\tsentence\na\t0.flac\t{texts[0]}\nb\t1.flac\t{texts[1]}\n")
+    assert converted(tmp_path / "cv/dev.tsv") == expected
+    (file.parent / "7-1.trans.txt").write_text("7-1-0 IT'S ONE\n\n7-1-1 TWO\n")
+    assert converted(tmp_path / "libri") == [(4000, "it's one"), (4001, "two")]
+    for _ in range(20):
+        with (tmp_path / "hf/metadata.csv").open("w", newline="", encoding=rng.choice(["utf-8", "utf-8-sig"])) as table:
+            header = [rng.choice(["file_name", "File Name", "audio_file_name"]), rng.choice(["text", " Transcription"])]
+            records = [["My clips"], []][: rng.integers(3)] + [
+                header,
+                ["a b/0.wav", texts[0]],
+                ["", ""],
+                ["a b/1.wav", texts[1]],
+            ]
+            csv.writer(table, delimiter=str(rng.choice([*",;\t"])), quoting=int(rng.integers(2))).writerows(records)
+        assert converted(tmp_path / "hf") == expected
+    audio = [{"bytes": (file.parent / f"7-1-{i}.flac").read_bytes(), "path": "same.flac"} for i in range(2)]
+    write_table(tmp_path / "pq/data/train-0.parquet", {"audio": audio, "text": ["x", "y"], "sentence": texts})
+    assert converted(tmp_path / "pq", "--text", "sentence") == expected
+    for source, output, words in (("pq", "x", "--text"), ("cv", "x", "dev.tsv"), ("lj", "made/0.jsonl", "exists")):
+        assert convert.main(["speech", str(tmp_path / source), str(tmp_path / output)]) == 2
+        assert words in capsys.readouterr().err
+
+
+# --------------------------------------------------------------------------------------- speech_lm: evaluation and use
+
+
+def test_error_rates_match_jiwer():
+    import jiwer
+
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        a, b = ([" ".join(rng.choice(["a", "bb", "ab", "की"], rng.integers(n, 9))) for _ in range(3)] for n in (1, 0))
+        assert speech_lm.error_rate(a, b, speech_lm.words) == pytest.approx(jiwer.wer(a, b))
+        assert speech_lm.error_rate(a, b, speech_lm.normalise) == pytest.approx(jiwer.cer(a, b))
+    for reference, hypothesis, as_words, as_characters in [
+        ("Don’t stop—now!", "dont STOP, no", ("dont stop now", "dont stop no"), None),
+        ("यह किताब है।", "यह कताब है", ("यह किताब है", "यह कताब है"), None),
+        ("你好，世界。OK", "你好世间 ok", ("你 好 世 界 ok", "你 好 世 间 ok"), ("你好世界ok", "你好世间ok")),
+    ]:
+        rate = partial(speech_lm.error_rate, [reference], [hypothesis])
+        assert rate(speech_lm.words) == pytest.approx(jiwer.wer(*as_words)) and rate(speech_lm.words) > 0
+        assert rate(speech_lm.normalise) == pytest.approx(jiwer.cer(*as_characters or as_words))
+
+
+def test_the_scores_of_a_model_that_hears_well(tmp_path):
+    import sacrebleu
+
+    said = {25: "Der Hund ist sehr alt.", 26: "Eine Katze schläft auf dem Dach."}  # by a clip's mel frames
+    wanted = [said[25], "Eine Katze schläft auf dem Sofa."]
+    path = manifest(tmp_path, [{"text": "x", "response": text, "prompt": text[0]} for text in wanted])
+
+    def hear(model, chat, samples):
+        return [said[len(sample["chunks"][0])] if "chunks" in sample else "" for sample in samples]
+
+    with mock.patch.object(speech_lm, "replies", hear):
+        scores = evaluation(
+            "speech_lm", tmp_path, f"init_from={unbroken('speech_lm')}", f"val_data={ {'de': str(path)} }", "bleu=de"
+        )
+    assert [scores[f"val/de/wer{kind}"] * 11 for kind in ("", "_shuffled_audio", "_constant")] == pytest.approx(
+        [1, 12, 6]
+    )
+    assert scores["val/de/bleu"] == pytest.approx(sacrebleu.corpus_bleu(list(said.values()), [wanted]).score)
+    listed = [row for _, row in speech_lm.read_jsonl(tmp_path / "hypotheses_de_eval.jsonl")]
+    assert [(row["reference"], row["hypothesis"]) for row in listed] == list(zip(wanted, said.values(), strict=True))
+
+
+def test_predictions_and_responses(towers, tmp_path):
+    path, out = manifest(tmp_path / "data", [{"text": "one"}, {"text": "two", "response": "mine"}]), tmp_path / "run"
+    settings = [f"llm={towers / 'qwen3'}", "llm_tuning=lora", "prompt=Go on: <|audio|>", "max_new_tokens=5"]
+    run("speech_lm", out, *settings, "mode=predict", "predict=responses", f"input={path}")
+    model, chat = speech_model("tiny", towers / "qwen3", max_new_tokens=5)
+    own = speech_lm.replies(model, chat, [chat.reading("Go on: <|audio|>", "one")])[0]
+    filled = clips_in(out / "clips_responses.jsonl")
+    assert [(row["prompt"], row["response"]) for row in map(filled.row, range(2))] == [
+        ("Go on: <|audio|>", own),
+        ("", "mine"),
+    ]
+
+    def predicted(source, *more):
+        run("speech_lm", out, "mode=predict", f"input={source}", f"output={tmp_path / 'r.jsonl'}", *more, smoke=False)
+        return [row["hypothesis"] for _, row in speech_lm.read_jsonl(tmp_path / "r.jsonl")]
+
+    run("speech_lm", out, *settings, f"data={out / 'clips_responses.jsonl'}", f"val_data={path}", "lr=0.05")
+    listener, first = speech_lm.Listener(out / "final"), path.parent / "0.wav"
+    evaluated = [row["hypothesis"] for _, row in speech_lm.read_jsonl(out / "hypotheses.jsonl")]
+    assert predicted(path) == predicted(path.parent) == evaluated == [listener(first), listener(noise(4001) / 32768)]
+    assert predicted(first, "prompt=<|audio|> three") == [listener(first, "<|audio|> three")] != evaluated[:1]
+
+
+@pytest.mark.real
+def test_lj_speech_trains_as_it_is(tmp_path):
+    public_model(WHISPER), public_model(SMOLLM)
+    assert convert.main(["speech", str(real_data("speech_lm/ljspeech")), str(path := tmp_path / "lj.jsonl")]) == 0
+    assert '"forty-two line Bible" of about fourteen' in clips_in(path).row(6)["text"]
+    settings = [ROOT / "configs/speech_lm_smollm.py", f"data={path}", "steps=4", "batch_size=7", "max_new_tokens=4"]
+    run("speech_lm", tmp_path / "run", *settings, smoke=False)
+    assert curve(tmp_path / "run")[-1][1] < curve(tmp_path / "run")[0][1]
+
+
+@pytest.mark.slow
+@cases("seed", [0, 1, 2])
+def test_the_speech_lm_follows_an_instruction_it_never_heard(seed, tmp_path):
+    run("speech_lm", tmp_path, f"seed={seed}", smoke=False)
+    last = rows(tmp_path)[-1]
+    assert last["val/wer"] <= 0.1 and last["val/wer_shuffled_audio"] >= 0.9 and last["val/largest/wer"] <= 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.real
+def test_the_speech_lm_learns_real_voices(tmp_path):
+    shutil.unpack_archive(real_data("speech_lm/fsdd.tar.gz"), tmp_path, filter="data")
+    data = [f"data={tmp_path / 'fsdd/train.jsonl'}", f"val_data={tmp_path / 'fsdd/test.jsonl'}"]
+    run("speech_lm", tmp_path / "run", ROOT / "configs/speech_lm_smollm.py", *data, smoke=False)
+    assert rows(tmp_path / "run")[-1]["val/wer"] <= 0.03

@@ -161,15 +161,15 @@ class Episode:
 
 def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
     """Each row with its place, for messages. Blank lines and a title above the rows are passed over."""
-    with common.reading(path):
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    first = next((i for i, line in enumerate(lines) if "{" in line or line.rstrip().endswith("}")), None)
-    check(first is not None, f"{path} has no rows; it needs one JSON object a line")
-    for number, line in islice(enumerate(lines, 1), first, None):
-        if line.strip():
-            with common.reading(f"{path} line {number} as one JSON object"):
-                row = {key.strip().lower(): value for key, value in json.loads(line).items()}
-            yield f"{path} line {number}", row
+    started = False
+    with common.reading(path), path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(map(str.strip, file), 1):
+            started = started or "{" in line or line.endswith("}")
+            if started and line:
+                with common.reading(f"{path} line {number} as one JSON object"):
+                    row = {key.strip().lower(): value for key, value in json.loads(line).items()}
+                yield f"{path} line {number}", row
+    check(started, f"{path} has no rows; it needs one JSON object a line")
 
 
 def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
