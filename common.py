@@ -563,7 +563,7 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str]:
     check(on_hub, f"{name}: no such folder; name a folder, or a model on the hub as owner/name")
     hub = need("huggingface_hub", "hub")
     if RANK > 0 or not sys.stderr.isatty():
-        hub.utils.disable_progress_bars()
+        need("huggingface_hub.utils", "hub").disable_progress_bars()
     download = partial(hub.snapshot_download, name, revision=revision, ignore_patterns="*/*")
     try:
         folder = Path(download(allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
