@@ -37,7 +37,7 @@ from safetensors.torch import load_file, save_file
 
 import common
 from demos import tabletop
-from recipes import masked_lm, speech_lm, vla
+from recipes import masked_lm, reward_model, speech_lm, vla
 from tools import convert
 
 ROOT = Path(__file__).parent
@@ -354,11 +354,13 @@ def test_wandb_and_tensorboard_get_every_row(tmp_path):
     assert all(word in written for word in (b"proj-x", b"val/success", b"model.safetensors"))
 
 
-@cases("name", ["LoRALinear", "rotary", "split_heads", "read_jsonl"])
+COPIED = "read_jsonl read_video resize words tabletop LoRALinear rotary split_heads attention TowerBlock Tower"
+
+
+@cases("name", COPIED.split())
 def test_copied_blocks_are_the_same_text(name):
-    copies = [
-        inspect.getsource(getattr(module, name)) for module in (vla, masked_lm, speech_lm) if hasattr(module, name)
-    ]
+    modules = [vla, speech_lm, reward_model] + [masked_lm] * (name != "attention")  # its own is for packed rows
+    copies = [inspect.getsource(getattr(module, name)) for module in modules if hasattr(module, name)]
     assert len(copies) > 1 and len(set(copies)) == 1
 
 
@@ -1630,7 +1632,7 @@ def test_error_rates_match_jiwer():
     rng = np.random.default_rng(0)
     for _ in range(50):
         a, b = ([" ".join(rng.choice(["a", "bb", "ab", "की"], rng.integers(n, 9))) for _ in range(3)] for n in (1, 0))
-        assert speech_lm.error_rate(a, b, speech_lm.words) == pytest.approx(jiwer.wer(a, b))
+        assert speech_lm.error_rate(a, b, speech_lm.split_words) == pytest.approx(jiwer.wer(a, b))
         assert speech_lm.error_rate(a, b, speech_lm.normalise) == pytest.approx(jiwer.cer(a, b))
     for reference, hypothesis, as_words, as_characters in [
         ("Don’t stop—now!", "dont STOP, no", ("dont stop now", "dont stop no"), None),
@@ -1638,7 +1640,7 @@ def test_error_rates_match_jiwer():
         ("你好，世界。OK", "你好世间 ok", ("你 好 世 界 ok", "你 好 世 间 ok"), ("你好世界ok", "你好世间ok")),
     ]:
         rate = partial(speech_lm.error_rate, [reference], [hypothesis])
-        assert rate(speech_lm.words) == pytest.approx(jiwer.wer(*as_words)) and rate(speech_lm.words) > 0
+        assert rate(speech_lm.split_words) == pytest.approx(jiwer.wer(*as_words)) and rate(speech_lm.split_words) > 0
         assert rate(speech_lm.normalise) == pytest.approx(jiwer.cer(*as_characters or as_words))
 
 
@@ -1712,3 +1714,366 @@ def test_the_speech_lm_learns_real_voices(tmp_path):
     data = [f"data={tmp_path / 'fsdd/train.jsonl'}", f"val_data={tmp_path / 'fsdd/test.jsonl'}"]
     run("speech_lm", tmp_path / "run", ROOT / "configs/speech_lm_smollm.py", *data, smoke=False)
     assert rows(tmp_path / "run")[-1]["val/wer"] <= 0.03
+
+
+# ------------------------------------------------------------------------------------------------- reward_model: model
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def reward_config(**settings):
+    return common.Config(**reward_model.config | {"image_size": 16, "clip_frames": 4} | settings)
+
+
+def reward_parts(**settings):
+    """A model with its public weights, all others random, and its prompt."""
+    cfg = reward_config(**settings)
+    assets = reward_model.describe_model(cfg, None) | {"words": ["lift", "cup"], "layout": {}}
+    with torch.device("meta"):
+        model = reward_model.Model(cfg, assets)
+    base = reward_model.public_weights(cfg, assets)
+    torch.manual_seed(0)
+    common.fill(model, torch.device("cpu"), None, base, lambda name, shape: torch.randn(shape) * 0.3)
+    model.quantize(base, torch.device("cpu"))
+    return model, reward_model.Prompt(cfg, assets)
+
+
+def random_frames(count, size=16, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(count, size, size, 3), dtype=np.uint8)
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory, towers):
+    """A small random SmolVLM."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text = sizes | {"model_type": "llama", "vocab_size": 300, "num_key_value_heads": 2, "pad_token_id": 0}
+    vision = sizes | {"image_size": 16, "patch_size": 4}
+    config = transformers.Idefics3Config(vision_config=vision, text_config=text, image_token_id=299, pad_token_id=0)
+    folder = save_random(transformers.Idefics3ForConditionalGeneration(config), tmp_path_factory.mktemp("smolvlm"))
+    shutil.copy(towers / "qwen2/tokenizer.json", folder)
+    return folder
+
+
+@cases("public", [False, pytest.param(True, marks=pytest.mark.real)])
+@torch.no_grad()
+def test_the_reward_backbone_matches_transformers(smolvlm, public):
+    import transformers
+
+    folder, size = (public_model(SMOLVLM), 128) if public else (smolvlm, 16)
+    model, prompt = reward_parts(backbone=str(folder), image_size=size, clip_frames=3)
+    reference = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    model.reader.markers.weight.copy_(model.reader.embed_tokens.weight[10:15])
+    batch = reward_model.collate([prompt("lift the cup", [random_frames(3, size), random_frames(3, size, 1)])])
+    ids = torch.where(batch["ids"] < 0, 9 - batch["ids"], batch["ids"])
+    ids[batch["ids"] == reward_model.IMAGE] = reference.config.image_token_id
+    pixels = batch["clips"].flatten(0, 1)
+    hidden = reference(ids, pixel_values=pixels.permute(0, 3, 1, 2)[None] / 127.5 - 1).last_hidden_state
+    expected = hidden[batch["ids"] == reward_model.PROG][None, :3], hidden[:, -1]
+    torch.testing.assert_close(
+        model.reader(model.eyes(pixels).unflatten(0, (2, 3)), batch), expected, rtol=0, atol=3e-4
+    )
+
+
+@cases("kind", ["robometer", "rewind"])
+@torch.no_grad()
+def test_later_frames_and_clip_b_cannot_move_clip_a(kind):
+    (model, prompt), (a, b, c) = reward_parts(model=kind), random_frames(12).reshape(3, 4, 16, 16, 3)
+    clips = [[a], [a, b], [a, c], [np.concatenate([a[:2], c[2:]]), b]]
+    logits = model(reward_model.collate([*(prompt("lift", x) for x in clips), prompt("a cup, please", [a, b])]))
+    alone = model(reward_model.collate([prompt("lift", [a])]))
+    for key in ("progress", "success"):
+        torch.testing.assert_close(logits[key][:3], alone[key].expand_as(logits[key][:3]))
+        torch.testing.assert_close(logits[key][3, :2], alone[key][0, :2])
+        assert all((logits[key][row, 2:] != logits[key][1, 2:]).all() for row in (3, 4))
+    assert len(set(logits["preference"][1:].tolist())) == 4
+
+
+@cases("bits, tolerance, share", [(4, 0.15, 0.15), (8, 0.02, 0.27)])
+def test_a_quantised_layer_is_small_close_and_passes_gradients(smolvlm, bits, tolerance, share):
+    exact, small = (
+        reward_parts(backbone=str(smolvlm), lora_rank=2, quantize=q)[0].reader.layers[0].up_proj for q in (0, bits)
+    )
+    small.load_state_dict(exact.state_dict(), strict=False)
+    with torch.no_grad():
+        small.eval()(torch.zeros(1, 64))
+    x = torch.randn(2, 5, 64, requires_grad=True)
+    ours, theirs = ((y := layer(x), torch.autograd.grad(y.square().sum(), x)[0]) for layer in (small, exact))
+    assert all(0 < (a - b).norm() / b.norm() < tolerance for a, b in zip(ours, theirs, strict=True))
+    stored = [getattr(small.weight, name) for name in small.weight.__tensor_flatten__()[0]]
+    assert sum(tensor.nbytes for tensor in stored) < share * exact.weight.nbytes
+
+
+def test_reward_losses():
+    nan, cfg = math.nan, reward_config(bins=5)
+    batch = {"progress": [[0.3, nan, 1.0]], "success": [[0.0, 0.0, 1.0]], "preference": [nan]}
+    batch = {key: torch.tensor(value) for key, value in batch.items()}
+    logits = {"progress": torch.randn(1, 3, 5), "success": torch.randn(1, 3), "preference": torch.randn(1)}
+    two_hot = torch.tensor([[0, 0.8, 0.2, 0, 0], [0, 0, 0, 0, 1]])
+    bce = torch.nn.functional.binary_cross_entropy_with_logits(logits["success"], batch["success"], reduction="none")[0]
+    expected = {"done": bce[2] / 2, "not_done": bce[:2].sum() / 2, "preference": torch.tensor(0.0)}
+    expected["progress"] = torch.nn.functional.cross_entropy(logits["progress"][0, ::2], two_hot, reduction="sum")
+    torch.testing.assert_close(reward_model.loss_sums(logits, batch, cfg), expected)
+    squared = reward_model.loss_sums(logits | {"progress": torch.zeros(1, 3, 1)}, batch, reward_config(bins=1))
+    assert squared["progress"].item() == pytest.approx(0.2**2 + 0.5**2)
+
+
+# -------------------------------------------------------------------------------------------------- reward_model: data
+
+
+def attempts(folder, records, length=10, **arrays):
+    """Pixel (0, 0) of each frame holds its episode's number and its own."""
+    folder.mkdir(exist_ok=True)
+    for i in range(len(records)):
+        frames = random_frames(length, seed=i)
+        frames[:, 0, 0, 0], frames[:, 0, 0, 1] = i, range(length)
+        np.savez(folder / f"{i}.npz", frames=frames, **arrays)
+    write_jsonl(folder / "episodes.jsonl", [{"task": "lift", "frames": f"{i}.npz"} | r for i, r in enumerate(records)])
+    return folder
+
+
+def episodes_in(folder, part="all", **settings):
+    cfg = reward_config(**settings)
+    data = reward_model.Episodes(reward_model.cache_of(str(folder), cfg), cfg, part, 0)
+    data.prompt = reward_model.Prompt(cfg, reward_model.describe_model(cfg, None) | {"words": ["lift", "push"]})
+    return data
+
+
+def test_progress_targets(tmp_path):
+    records = [{}, {"data_source": "teleop"}, {"quality_label": "failed"}, {"partial_success": 0.4}]
+    folder, nan = attempts(tmp_path, records), math.nan
+    for target, episode, frames, progress, success in [
+        ("absolute_first_frame", 0, [1, 3, 7, 9], [0, 0.25, 0.75, 1], [0, 0, nan, 1]),
+        ("absolute_first_frame", 0, [9, 7, 3, 1], [1, 0.75, 0.25, 0], [1, nan, 0, 0]),
+        ("absolute_first_frame", 1, [2, 4, 6, 9], [0, 0.4, 0.8, 1], [0, 0, 1, 1]),
+        ("absolute_wrt_total_frames", 1, [1, 5, 7, 8], [0.2, 0.6, 0.8, 1], [0, nan, 1, 1]),
+        ("absolute_first_frame", 2, [0, 3, 6, 9], [nan] * 4, [0] * 4),
+        ("absolute_first_frame", 3, [0, 3, 6, 9], [nan, nan, nan, 0.4], [0] * 4),
+    ]:
+        data, clip = (
+            episodes_in(folder, target=target, success_cutoff={"teleop": 0.8}),
+            reward_model.Clip(episode, np.array(frames)),
+        )
+        assert np.array(data.targets("lift", clip)) == pytest.approx(np.array([progress, success]), nan_ok=True)
+        assert not np.any(data.targets("push", clip))
+    steps, levels = (episodes_in(folder, target=f"{form}_first_frame") for form in ("relative", "absolute"))
+    for seed in range(20):
+        ours, whole = (data.sample(0, np.random.default_rng(seed))["progress"] for data in (steps, levels))
+        assert (2 * ours - 1).cumsum() == pytest.approx(whole - whole[0], nan_ok=True)
+
+
+def test_the_better_clip_of_a_pair_is_really_better(tmp_path):
+    records = [{}, {"quality_label": "suboptimal"}, {"quality_label": "failure"}, {"task": "push"}]
+    data, kinds, sides = episodes_in(attempts(tmp_path, records), pair_share=0.5), Counter(), []
+    for seed in range(1200):
+        sample = data.sample(max(seed % 6 - 3, 0), np.random.default_rng(seed))
+        shown = [(clip[0, 0, 0, 0], clip[:, 0, 0, 1].astype(int)) for clip in sample["clips"]]
+        if len(shown) == 1:
+            wrong = sample["ids"][0] == 2
+            assert wrong == (not sample["progress"].any()) and sample["captions"] == [[1]]
+            kinds["wrong instruction" if wrong else "single"] += 1
+            continue
+        sides.append(sample["preference"])
+        (winner, ahead), (loser, behind) = shown if sample["preference"] else shown[::-1]
+        assert (np.diff(ahead) >= 0).all() and (winner < loser or ahead[-1] > behind[-1]) and sample["ids"][0] == 1
+        kinds[f"{winner}>{loser}" if winner != loser else "rewind" if ahead[0] == behind[0] else "reverse"] += 1
+    assert set(kinds) == {"single", "wrong instruction", "rewind", "reverse", "0>1", "0>2", "1>2", "0>3"}
+    assert [kinds[kind] for kind in ("wrong instruction", "rewind", "reverse", "0>3")] == pytest.approx(
+        [100] * 4, abs=30
+    )
+    assert np.mean(sides) == pytest.approx(0.5, abs=0.06)
+
+
+def test_labels_as_people_type_them_and_cameras_stay_together(tmp_path):
+    labels = ["Successful", "OPTIMAL", None, " Sub-optimal", "Failed", "failure "]
+    records = [{"quality_label": label, "episode": i // 2, "task": "lift\u00a0 it"} for i, label in enumerate(labels)]
+    data = episodes_in(attempts(tmp_path, records + [{"partial_success": "0", "episode": 0}]))
+    assert [e["level"] for e in data.rows] == [2, 2, 2, 1, 0, 0, 0] and data.rows[0]["task"] == "lift it"
+    train, held_out = ({e["group"] for e in episodes_in(tmp_path, part).rows} for part in ("train", "held out"))
+    assert (len(train), len(held_out)) == (2, 1) and not train & held_out
+
+
+@cases(
+    "record, setting, words",
+    [
+        ({"quality_label": "great"}, "seed=0", "line 1: quality_label 'great'"),
+        ({"partial_success": 40}, "seed=0", "line 1: partial_success must be from 0 to 1"),
+        ({"partial_success": "0,4"}, "seed=0", "partial_success in .*line 1"),
+        ({"frames": "gone.mp4"}, "seed=0", "gone.mp4 does not exist"),
+        ({"frames": "episodes.jsonl"}, "seed=0", "cannot read .*episodes.jsonl"),
+        ({"quality_label": "failure"}, "seed=0", "no successful episode"),
+        ({}, ROOT / "configs/reward_model_rewind.py", "tools/convert.py embed"),
+        ({}, "best_metric={'val/voc': 'max'}", "not VOC"),
+        ({}, "pairs={'rewound': 1}", "weights for some of"),
+        ({}, "quantize=4", "needs lora_rank"),
+    ],
+)
+def test_bad_reward_data_gets_one_message(record, setting, words, tmp_path):
+    folder = attempts(tmp_path / "data", [record] * 3)
+    assert re.search(words, refused("reward_model", tmp_path / "run", f"data={folder}", setting))
+
+
+def test_successes_alone_still_train(tmp_path):
+    settings = ["keep_best=1", "bins=1", "target=relative_first_frame", "model=rewind"]
+    output = run("reward_model", tmp_path / "run", f"data={attempts(tmp_path / 'data', [{}] * 5)}", *settings)
+    assert "no 'worse' pairs" in output and "no 'other_task' pairs" in output
+    scores = common.open_saved(tmp_path / "run", "reward_model").scores
+    assert scores["step_00000006"] == -rows(tmp_path / "run")[-1]["val/progress_mae"]
+
+
+def test_robot_layouts_convert(tmp_path, capsys):
+    def converted(source, *options):
+        assert convert.main(["episodes", str(source), str(output := tmp_path / f"{source.stem}_made"), *options]) == 0
+        videos = reward_model.list_videos(output)[1]
+        greys = [[round(x.mean() / 10) for x in reward_model.read_frames(v.file)] for v in videos]
+        return [(v.row["task"], v.row["quality_label"], grey) for v, grey in zip(videos, greys, strict=True)]
+
+    write_video(tmp_path / "bare/Failed/é.MP4", [10, 20, 30])
+    write_video(tmp_path / "bare/b.mp4", [40, 50, 60])
+    assert convert.main(["episodes", str(tmp_path / "bare"), str(tmp_path / "x")]) == 2
+    assert "--task" in capsys.readouterr().err and not list(tmp_path.glob("x*"))
+    expected = [("lift", "failure", [1, 2, 3]), ("lift", "successful", [4, 5, 6])]
+    assert converted(tmp_path / "bare", "--task", "lift") == expected
+    table = {
+        "task": ["lift"] * 2,
+        "frames": ["bare/Failed/é.MP4", "bare/b.mp4"],
+        "quality_label": ["failed", "optimal"],
+    }
+    write_table(
+        tmp_path / "table/train.parquet", table | {"lang_vector": [[0.5], [0.5]], "partial_success": [None] * 2}
+    )
+    with pa.ipc.new_stream(tmp_path / "data-0.arrow", pa.table(table).schema) as file:
+        file.write(pa.table(table))
+    assert converted(tmp_path / "table") == converted(tmp_path / "data-0.arrow") == expected
+    found = converted(irregular_lerobot(tmp_path / "lerobot", "v3.0"), "--task", "lift")
+    assert [grey for _, _, grey in found] == [[1, 2, 3, 4, 5]] * 3 + [[6, 7, 8]] * 3 + [[9, 10, 11, 12]] * 3
+
+
+def test_the_tabletops_attempts_are_what_their_labels_say():
+    env, lengths = tabletop.Tabletop(cameras=()), {label: [] for label in reward_model.LABELS}
+    for seed in range(200):
+        row, arrays = tabletop.attempt(env, seed)
+        on_goal = math.dist(env.objects[env.target], env.goal) < tabletop.GOAL_RADIUS
+        moved = (env.objects[env.target] != env.start[env.target]).any()
+        assert (
+            row["quality_label"] == reward_model.LABELS[int(moved) + on_goal]
+            and (arrays["progress"][-1] == 1) == on_goal
+        )
+        lengths[row["quality_label"]].append(len(arrays["frames"]))
+    assert abs(reward_model.kendall_tau([np.array(found) for found in lengths.values()])) < 0.35
+
+
+# ------------------------------------------------------------------------------------ reward_model: evaluation and use
+
+
+def test_reward_metrics_match_scipy_and_sklearn():
+    from itertools import product
+
+    from scipy.stats import kendalltau
+    from sklearn.metrics import average_precision_score
+
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        labels, scores = rng.integers(2, size=40), rng.integers(8, size=40) / 8
+        assert reward_model.average_precision(labels, scores) == pytest.approx(average_precision_score(labels, scores))
+        levels = [rng.normal(size=n) for n in (2, 4, 3)]
+        expected = np.mean([kendalltau(range(3), choice).statistic for choice in product(*levels)])
+        assert reward_model.kendall_tau(levels) == pytest.approx(expected)
+
+
+def test_the_scores_of_a_perfect_and_of_a_constant_model(tmp_path):
+    records = [{"task": t, "quality_label": label} for t in ("put", "move") for label in reward_model.LABELS]
+    settings = [f"init_from={unbroken('reward_model')}", f"val_data={attempts(tmp_path / 'data', records, 8)}"]
+    vocabulary = common.open_saved(unbroken("reward_model"), "reward_model").assets["words"]
+
+    def perfect(model, questions):
+        for question in questions:
+            episodes, frames = np.array(question["clips"])[:, :, 0, 0, :2].astype(int).transpose(2, 0, 1)
+            right = (episodes[0, 0] < 3) == (question["ids"][0] == vocabulary.index("put") + 1)
+            progress = reward_model.progress_of(frames[0], 8, 1.0, "") * right * (episodes[0, 0] % 3) / 2
+            yield {"progress": progress, "success": progress, "preference": episodes[0, 0] - episodes[-1, 0]}
+
+    def constant(model, questions):
+        return [{"progress": np.full(4, 0.5), "success": np.ones(4), "preference": 3.0}] * len(questions)
+
+    keys = "voc kendall_tau preference_accuracy confusion progress_wrong_instruction success_ap".split()
+    for answers, expected in ((perfect, [1, 1, 1, 1, 0, 1]), (constant, [0, 0, 0.5, 0, 0.5, 2 / 22])):
+        with mock.patch.object(reward_model, "answers", answers):
+            scores = evaluation("reward_model", tmp_path, *settings)
+        assert [scores[f"val/{key}"] for key in keys] == pytest.approx(expected)
+        assert (scores["val/progress_mae"] < 1e-9) == (answers is perfect) and scores["val/voc_blind"] > 0.99
+    assert (tmp_path / "confusion_eval.png").exists()
+
+
+@cases("settings", ["quantize=0", "quantize=4 freeze_vision=true", "quantize=8 freeze_vision=true"])
+def test_a_reward_is_the_same_online_offline_and_in_a_new_process(smolvlm, settings, tmp_path):
+    settings, live = [f"backbone={smolvlm}", "lora_rank=2", "lr=0.01", "eval_every=0", *settings.split()], []
+    finish = common.Run.finish
+    with mock.patch("common.Run.finish", lambda run, **options: live.append(run) or finish(run, **options)):
+        run("reward_model", tmp_path, *settings)
+    saved = [name for name in weights(tmp_path / "final") if not name.startswith("eyes")]
+    assert all(re.search("lora|markers|^heads", name) for name in saved)
+    write_video(video := tmp_path / "try.mp4", range(0, 250, 25))
+    reward = reward_model.Reward(live[0].model.eval(), live[0].assets)  # the model that trained, never saved or loaded
+    reward.reset("put the red block")
+    online = np.array([reward(frame) for frame in reward_model.read_video(video)])
+    launch(
+        "reward_model", tmp_path, "mode=predict", f"input={video}", "task=put the red block", "strategy=fsdp", ranks=2
+    )
+    ((_, row),) = reward_model.read_jsonl(tmp_path / "try_rewards.jsonl")
+    assert np.array([row["progress"], row["success"]]).T == pytest.approx(online, abs=1e-4)
+    assert len(set(row["progress"])) > 5 and (tmp_path / "try_rewards.png").exists()
+    assert reward_model.fit(range(10), 4).tolist() == [0, 3, 6, 9] and reward_model.fit([5, 6], 4).tolist() == [
+        5,
+        6,
+        6,
+        6,
+    ]
+
+
+def test_cached_features_and_fsdp_do_not_change_a_quantised_run(smolvlm, tmp_path):
+    settings = [f"backbone={smolvlm}", "lora_rank=2", "quantize=4", "freeze_vision=true", "eval_every=0"]
+    with mock.patch.object(reward_model, "cache_features"):
+        run("reward_model", tmp_path / "pixels", *settings)
+    launch("reward_model", tmp_path / "cached", *settings, "strategy=fsdp", ranks=2)
+    assert_same_run(tmp_path / "pixels", tmp_path / "cached", 1e-5)
+    with mock.patch.object(reward_model.Tower, "forward", side_effect=AssertionError):
+        run("reward_model", tmp_path / "again", *settings)
+
+
+def test_an_episode_folder_is_ranked_and_the_documented_loop_runs(tmp_path):
+    folder = attempts(tmp_path / "data", [{"id": i} for i in range(4)])
+    run("reward_model", tmp_path, f"init_from={unbroken('reward_model')}", "mode=predict", f"input={folder}")
+    ranked = [row for _, row in reward_model.read_jsonl(tmp_path / "data_rewards.jsonl")]
+    reward = reward_model.Reward.load(unbroken("reward_model"))
+    ends = [reward.curve(np.load(folder / row["frames"])["frames"], "lift")[-1, 0] for row in ranked]
+    assert [row["final_progress"] for row in ranked] == pytest.approx(sorted(ends, reverse=True), abs=1e-4)
+    assert [row["rank"] for row in ranked] == [1, 2, 3, 4] and len(ranked[0]["success"]) == 10
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/reward_model.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("out/reward_model/", f"{unbroken('reward_model')}/"), names := {})
+    assert len(names["reward"].seen) > 5
+
+
+@pytest.mark.real
+def test_rewind_trains_on_embeddings_of_real_videos(tmp_path):
+    folder, models = real_data("reward_model"), ["facebook/dinov2-small", "sentence-transformers/all-MiniLM-L12-v2"]
+    vision, text = map(public_model, models)
+    listed = [row | {"frames": str(folder / row["frames"])} for _, row in vla.read_jsonl(folder / "episodes.jsonl")]
+    write_jsonl(tmp_path / "episodes.jsonl", listed[-12:])
+    options = [f"--vision={vision}", f"--text={text}", "--frames=4"]
+    assert convert.main(["embed", str(tmp_path), str(embedded := tmp_path / "embedded"), *options]) == 0
+    settings = [ROOT / "configs/reward_model_rewind.py", f"data={embedded}", "steps=12", "batch_size=8", "workers=0"]
+    run("reward_model", tmp_path / "run", *settings, smoke=False)
+    assert curve(tmp_path / "run")[-1][1] < curve(tmp_path / "run")[0][1]
+    run("reward_model", tmp_path / "run", "mode=predict", f"input={embedded}", smoke=False)
+    assert [len(row["progress"]) for _, row in vla.read_jsonl(tmp_path / "run/embedded_rewards.jsonl")] == [4] * 12
+
+
+@pytest.mark.slow
+@cases("seed", [0, 1, 2])
+def test_the_reward_model_learns_to_rank(seed, tmp_path):
+    run("reward_model", tmp_path, f"seed={seed}", smoke=False)
+    last = {key.removeprefix("val/"): value for key, value in rows(tmp_path)[-1].items()}
+    assert last["voc"] >= 0.9 and last["kendall_tau"] >= 0.8 and last["preference_accuracy"] >= 0.9
+    assert last["progress_mae"] <= last["progress_mae_blind"] / 2 and last["progress_wrong_instruction"] <= 0.2

@@ -8,7 +8,7 @@ config = {
     "lora_targets": ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"],
     "stretch": 0.1,
     "loss": "ce",  # an LLM this small does not follow "Transcribe" as text, so it is no teacher without examples
-    "steps": 300,
+    "steps": 240,
     "batch_size": 16,
     "lr": 1e-3,
     "schedule": "linear",

@@ -2,6 +2,7 @@
 
     python demos/tabletop.py out/table                   # an episode folder
     python demos/tabletop.py out/table --lerobot         # a LeRobot v3.0 dataset, two cameras, with video
+    python demos/tabletop.py out/attempts --attempts     # good, poor and failed episodes, for the reward model
 
 Everything lies at a random place, and the target is drawn last, so nothing but the instruction tells which it is.
 The table spans -1 to 1. The state is (x, y, holding); an action is (x, y, suction): where to go, and whether to grip.
@@ -11,11 +12,14 @@ import argparse
 import json
 import math
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
+
+Json = dict[str, Any]
 
 COLOURS = {
     "red": (230, 50, 40),
@@ -107,8 +111,8 @@ class Tabletop:
         return f'<svg width="200" height="200" viewBox="-1 -1 2 2">{"".join(shapes)}</svg>'
 
 
-def towards(start: np.ndarray, aim: np.ndarray) -> np.ndarray:
-    return start + (aim - start) * SPEED / max(math.dist(aim, start), SPEED)
+def towards(start: np.ndarray, aim: np.ndarray, speed: float = SPEED) -> np.ndarray:
+    return start + (aim - start) * speed / max(math.dist(aim, start), speed)
 
 
 def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterable[tuple[str, dict[str, Any]]]:
@@ -132,13 +136,58 @@ def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterab
         yield env.task, {key: np.stack([step[key] for step in steps]) for key in ("state", "action", *cameras)}
 
 
-def write_episodes(folder: Path, count: int, objects: int = 3) -> None:
+def write_folder(folder: Path, episodes: Iterable[tuple[Json, Json]], camera: str = "") -> None:
+    """An episode folder, from each episode's row and arrays."""
     (folder / "episodes").mkdir(parents=True)
     with (folder / "episodes.jsonl").open("w") as listing:
-        for number, (task, arrays) in enumerate(demonstrations(count, objects, ("top",))):
+        for number, (row, arrays) in enumerate(episodes):
             name = f"episodes/{number:05d}.npz"
             np.savez_compressed(folder / name, **arrays)
-            print(json.dumps({"task": task, "frames": {"top": name}, "fps": FPS}), file=listing)
+            print(json.dumps(row | {"frames": {camera: name} if camera else name, "fps": FPS}), file=listing)
+
+
+def write_episodes(folder: Path, count: int, objects: int = 3) -> None:
+    write_folder(folder, (({"task": task}, arrays) for task, arrays in demonstrations(count, objects, ("top",))), "top")
+
+
+def attempt(env: Tabletop, seed: int) -> tuple[Json, Json]:
+    """An episode's row and arrays, with its true progress: the share of the shortest way that lies behind.
+
+    A suboptimal one puts the right object down too early. A failure moves another, or goes to the goal empty-handed.
+    All have a random speed and random pauses, and end standing still, so that the clock tells little.
+    """
+    rng = np.random.default_rng([seed, 2])
+    label = rng.choice(["successful", "suboptimal", "failure"], p=[0.6, 0.2, 0.2])
+    env.reset(seed=seed)
+    chosen = env.target if label != "failure" else (env.target + rng.integers(1, len(env.colours))) % len(env.colours)
+    place, short = env.objects[chosen].copy(), env.goal - env.objects[chosen]
+    if label == "suboptimal":
+        short *= max(rng.uniform(0.3, 0.6), (GOAL_RADIUS + 0.07) / np.linalg.norm(short))
+    legs = [(place, 0), (place, 1), (env.goal - short * (label == "suboptimal"), 1)]  # where to, and the suction
+    legs = [(env.goal, 0)] if label == "failure" and rng.random() < 0.25 else legs
+    speed, frames, to_go = rng.uniform(0.6, 1) * SPEED, [], []
+
+    def record() -> None:
+        repeats = 1 + (rng.random() < 0.08) * rng.integers(1, 4)
+        frames.extend([env.picture(np.zeros(2), 1.0)] * repeats)
+        target = env.objects[env.target]
+        to_go.extend([math.dist(env.gripper, target) + math.dist(target, env.goal)] * repeats)
+
+    record()
+    for aim, suction in legs:
+        arrived = False
+        while not arrived:
+            arrived = math.dist(aim, env.gripper) <= speed
+            env.step(np.array([*towards(env.gripper, aim, speed), suction]))
+            record()
+    record()
+    row = {"task": PHRASES[0].format(env.colours[env.target]), "quality_label": str(label)}  # one text for each task
+    return row, {"frames": np.stack(frames), "progress": (1 - np.array(to_go) / to_go[0]).clip(0, 1).round(6)}
+
+
+def write_attempts(folder: Path, count: int, objects: int = 3) -> None:
+    env = Tabletop(objects, cameras=())
+    write_folder(folder, (attempt(env, seed) for seed in tqdm(range(count), "attempts", leave=False, disable=None)))
 
 
 def write_lerobot(folder: Path, count: int, objects: int = 3) -> None:
@@ -208,11 +257,14 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="a new folder to write")
     parser.add_argument("--episodes", type=int, default=4000)
     parser.add_argument("--objects", type=int, default=3, choices=range(3, len(COLOURS) + 1))
-    parser.add_argument("--lerobot", action="store_true", help="write LeRobot v3.0; needs the data extra")
+    parser.set_defaults(write=write_episodes)
+    form = partial(parser.add_mutually_exclusive_group().add_argument, dest="write", action="store_const")
+    form("--lerobot", const=write_lerobot, help="write LeRobot v3.0; needs the data extra")
+    form("--attempts", const=write_attempts, help="write episodes of mixed quality")
     args = parser.parse_args()
     if args.folder.exists() or args.episodes < 1:
         parser.error("name a folder that does not exist yet, and at least one episode")
     try:
-        (write_lerobot if args.lerobot else write_episodes)(args.folder, args.episodes, args.objects)
+        args.write(args.folder, args.episodes, args.objects)
     except ImportError as error:
         parser.error(f'{error}. In the nanorecipes folder, run: pip install -e ".[data]"')

@@ -813,7 +813,7 @@ def normalise(text: str) -> str:
     return re.sub(f" (?=[{UNSPACED}])|(?<=[{UNSPACED}]) ", "", text)
 
 
-def words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     return re.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", normalise(text))  # where there are no spaces, characters
 
 
@@ -873,7 +873,7 @@ def score_set(model: Model, clips: Clips, run: common.Run, listing: Path) -> Jso
         with without_adapters(model.llm):
             guesses["_teacher"] = reply_to_all(model, chat, run, rows, lambda r: chat.reading(r["prompt"], r["text"]))
 
-    metrics = {f"wer{kind}": error_rate(references, texts, words) for kind, texts in guesses.items()}
+    metrics = {f"wer{kind}": error_rate(references, texts, split_words) for kind, texts in guesses.items()}
     metrics["cer"] = error_rate(references, guesses[""], normalise)
     if cfg.bleu:
         with common.reading(f"sacrebleu's tokenizer for bleu={cfg.bleu}"):

@@ -2,19 +2,44 @@
 
 python tools/convert.py speech LJSpeech-1.1 lj.jsonl
 python tools/convert.py speech cv-corpus/de/train.tsv de.jsonl
+python tools/convert.py episodes videos/ drawer --task "close the drawer"
+python tools/convert.py embed drawer drawer_embedded
 """
 
 import argparse
 import csv
 import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
+import torch
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 import common
 from common import Json, check
-from recipes import speech_lm
+from recipes import reward_model, speech_lm, vla
+
+
+def relative(file: Path, folder: Path) -> str:
+    return Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
+
+
+@contextmanager
+def new_folder(output: Path) -> Iterator[Path]:
+    """A draft beside `output`, which takes its name only if all goes well."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    draft = output.with_name(f"{output.name}.{os.getpid()}.partial")
+    draft.mkdir()
+    try:
+        yield draft
+        draft.rename(output)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
 
 # -------------------------------------------------------------------------------------------------------------- speech
 
@@ -114,7 +139,7 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
                 if not file.is_file():
                     missing.append(name)
                     continue
-                row = {"audio_filepath": Path(os.path.relpath(file.resolve(), output.resolve().parent)).as_posix()}
+                row = {"audio_filepath": relative(file, output.parent)}
                 row["text"] = " ".join(str("" if record[texts[0]] is None else record[texts[0]]).split())
                 speakers = [str(record[key]) for key in ("speaker", "speaker_id", "client_id") if record.get(key)]
                 row |= {"speaker": speakers[0]} if speakers else {}
@@ -125,18 +150,115 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
     print(f"wrote {len(rows)} clips to {output}{lost}")
 
 
+# -------------------------------------------------------------------------------------------------------------- robots
+
+VIDEOS = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".gif")
+
+
+def lerobot_rows(source: Path, output: Path) -> Iterator[Json]:
+    """A row and an .npz for each camera of each episode: at most 64 frames, at most 512 pixels a side."""
+    for number, episode in enumerate(vla.read_lerobot(source, common.Config(**vla.config))):
+        kept = set(reward_model.thin(len(episode.tasks), 64).tolist())
+        for camera, frames in episode.frames.items():
+            small = [vla.resize(x, min(512, *x.shape[:2])) for i, x in enumerate(frames) if i in kept]
+            name = f"{number:06d}_{len(list(output.glob(f'{number:06d}_*')))}.npz"
+            np.savez_compressed(output / name, frames=np.stack(small))
+            yield {"task": episode.tasks[0], "frames": name, "episode": episode.group, "camera": camera}
+
+
+def robometer_rows(tables: list[Path], output: Path) -> Iterator[Json]:
+    for table in tables:
+        arrow = table.suffix == ".arrow"  # as save_to_disk writes it
+        for row in (
+            common.need("pyarrow.ipc", "data").open_stream(table).read_all().to_pylist() if arrow else read_table(table)
+        ):
+            row = {heading(key): value for key, value in row.items() if key != "lang_vector"}
+            check(isinstance(row.get("frames"), str), f"{table} needs a column frames, with each video's path")
+            places = (folder / row["frames"] for folder in table.resolve().parents[:3])  # tables often lie deeper
+            video = next((file for file in places if file.is_file()), None)
+            check(video, f"{table} names {row['frames']}, which is not beside it; download the videos too")
+            yield row | {"frames": relative(video or table, output)}
+
+
+def video_rows(source: Path, output: Path) -> Iterator[Json]:
+    """A folder named for a quality, such as failed/, labels the videos in it."""
+    for video in sorted(file for file in source.rglob("[!.]*") if file.suffix.lower() in VIDEOS):
+        labels = [reward_model.label_of(part) for part in (source.resolve().name, *video.relative_to(source).parts)]
+        label = [label for label in ("successful", *labels) if label in reward_model.LABELS][-1]
+        yield {"frames": relative(video, output), "quality_label": label}
+
+
+def episodes(source: Path, output: Path, task: str) -> None:
+    """A LeRobot dataset, Robometer's table, or a folder of videos, to an episode folder for the reward model."""
+    check(source.exists(), f"{source} does not exist; name a folder or a table")
+    tables = [source] if source.is_file() else sorted([*source.rglob("*.parquet"), *source.rglob("data-*.arrow")])
+    with new_folder(output) as draft, common.reading(source):
+        if (source / "meta/info.json").is_file():
+            rows = list(lerobot_rows(source, draft))
+        else:
+            rows = list(robometer_rows(tables, draft) if tables else video_rows(source, draft))
+        check(rows, f"{source} has no LeRobot dataset, no table and no file that ends in one of {VIDEOS}")
+        rows = [row | {"task": task or row.get("task")} for row in rows]
+        check(all(row["task"] for row in rows), f'{source} has episodes without an instruction; add --task "..."')
+        speech_lm.write_jsonl(draft / "episodes.jsonl", rows)
+    print(f"wrote {len(rows)} videos to {output / 'episodes.jsonl'}")
+
+
+@torch.no_grad()
+def embed(source: Path, output: Path, vision: str, text: str, frames: int) -> None:
+    """An episode folder, to one that also has ReWiND's inputs: DINOv2 on each frame, MiniLM on the task."""
+    videos, rows = reward_model.list_videos(source)[1], []
+    transformers, device = common.need("transformers", "dev"), "cuda" if torch.cuda.is_available() else "cpu"
+    with common.reading(f"the models {vision} and {text}"):
+        processor, tokenizer = (
+            transformers.BitImageProcessorPil.from_pretrained(vision),
+            transformers.AutoTokenizer.from_pretrained(text),
+        )
+        dino, minilm = (transformers.AutoModel.from_pretrained(name).to(device) for name in (vision, text))
+    with new_folder(output) as draft:
+        for number, video in enumerate(common.progress(videos, "embedding")):
+            images, count = reward_model.some_frames(video, frames)
+            check(count, f"{video.file} has no frames; take it off the list")
+            pixels = processor(list(images), return_tensors="pt", input_data_format="channels_last").to(device)
+            tokens = minilm(**tokenizer(video.row["task"], truncation=True, return_tensors="pt").to(device))[0][0]
+            arrays = {
+                key: x[reward_model.thin(len(x), frames)]
+                for key, x in reward_model.read_arrays(video, "progress").items()
+            }
+            arrays["video_embeddings"] = dino(**pixels).pooler_output.cpu().numpy()
+            arrays["text_embedding"] = torch.nn.functional.normalize(tokens.mean(dim=0), dim=0).cpu().numpy()
+            np.savez(draft / f"{number:06d}.npz", **arrays)
+            files = {"frames": {video.camera: relative(video.file, draft)}, "arrays": f"{number:06d}.npz"}
+            rows.append({"episode": str(video.row["frames"])} | video.row | files)
+        speech_lm.write_jsonl(draft / "episodes.jsonl", rows)
+    print(f"wrote {len(rows)} videos to {output / 'episodes.jsonl'}")
+
+
 # ---------------------------------------------------------------------------------------------------------------- main
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    command = commands.add_parser("speech", help=speech.__doc__, description=speech.__doc__)
-    command.set_defaults(convert=speech)
-    command.add_argument("source", type=Path, nargs="+", help="a dataset's folder, or its tables")
-    command.add_argument("output", type=Path, help="the manifest to write")
-    command.add_argument("--text", default="", help="the transcript's column, where it is not plain which")
-    command.add_argument("--response", default="", help="the column of the wanted reply, such as a translation")
+
+    def command(
+        convert: Callable[..., None], source: str, output: str, count: str | None = None
+    ) -> Callable[..., object]:
+        own = commands.add_parser(convert.__name__, help=convert.__doc__, description=convert.__doc__)
+        own.set_defaults(convert=convert)
+        own.add_argument("source", type=Path, nargs=count, help=source)
+        own.add_argument("output", type=Path, help=output)
+        return own.add_argument
+
+    option = command(speech, "a dataset's folder, or its tables", "the manifest to write", "+")
+    option("--text", default="", help="the transcript's column, where it is not plain which")
+    option("--response", default="", help="the column of the wanted reply, such as a translation")
+    option = command(episodes, "a dataset's folder, or its table", "a new folder")
+    option("--task", default="", help="the instruction, for every episode")
+    option = command(embed, "an episode folder", "a new folder")
+    option("--vision", default="facebook/dinov2-base", help="a DINOv2 by hub name or folder; by default %(default)s")
+    option("--text", default="sentence-transformers/all-MiniLM-L12-v2", help="by default %(default)s")
+    option("--frames", type=int, default=32, choices=range(3, 10_000), metavar="N", help="the most to keep of a video")
 
     options = vars(parser.parse_args(arguments))
     try:
