@@ -867,8 +867,10 @@ def score_set(model: Model, clips: Clips, run: common.Run, listing: Path) -> Jso
     jobs = list(dict.fromkeys(own + shuffled))
     heard = reply_to_all(model, chat, run, jobs, lambda job: chat.hearing(job[0], clips.pcm(job[1])))
     reply, references = dict(zip(jobs, heard, strict=True)), [row["response"] for row in rows]
-    guesses = {"": [reply[job] for job in own], "_shuffled_audio": [reply[job] for job in shuffled]}
-    guesses["_constant"] = [Counter(references).most_common(1)[0][0]] * len(rows)
+    guesses = {"": [reply[job] for job in own]}
+    if len(rows) > 1:
+        guesses["_shuffled_audio"] = [reply[job] for job in shuffled]
+        guesses["_constant"] = [Counter(references).most_common(1)[0][0]] * len(rows)
     if clips.kl:  # the student can be no better than this
         with without_adapters(model.llm):
             guesses["_teacher"] = reply_to_all(model, chat, run, rows, lambda r: chat.reading(r["prompt"], r["text"]))
