@@ -55,6 +55,11 @@ Batch = dict[str, Any]
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
 FORMAT = 1  # of checkpoints and final/; the sample order is part of it
 SHARD_BYTES = 500_000_000  # the size of one file of final/, and so about the most that a rank gathers
+MOMENTS = (
+    "exp_avg",
+    "exp_avg_sq",
+    "ema",
+)  # of the optimizer's state: Adam's two, and a recipe's average of the weights
 
 
 class UserError(Exception):
@@ -183,6 +188,7 @@ class Keys:
     free: list[str]  # keys that do not change training, and so may differ on a restart
     rules: dict[str, Rule]
     whole_model: str = ""  # a key that names public weights which eval and predict can use as they are
+    named_by: str = ""  # a key whose value, if it is typed, goes into the default out_dir
 
 
 def sources(data: str | Json) -> dict[str, float]:
@@ -314,7 +320,9 @@ def distribute(
         if hasattr(model, "generate"):
             fsdp.register_fsdp_forward_method(model, "generate")
     may_grow = not run.saved or run.saved.exported or (cfg.mode == "train" and not run.resuming)
-    run.left_out = fill(model, run.device, run.saved, base, init_tensor if may_grow else None, cfg.seed)
+    run.left_out = fill(
+        model, run.device, run.saved, base, init_tensor if may_grow else None, cfg.seed, cfg.mode != "train"
+    )
     total = sum(p.numel() for p in model.parameters())
     say(f"{total:,} parameters, {sum(p.numel() for p in model.parameters() if p.requires_grad):,} trainable")
     if sharded or WORLD_SIZE == 1 or cfg.mode != "train":
@@ -632,11 +640,12 @@ def fill(
     base: Mapping[str, Stored],
     init_tensor: Init | None = None,
     seed: int = 0,
+    averaged: bool = False,
 ) -> list[str]:
     """Give each parameter its saved value, else the public base's, else a fresh one.
 
     Returns the names of the frozen ones from a public base, which need never be saved. An exported final/ has other
-    tensor names, so the recipe passes it as the base.
+    tensor names, so the recipe passes it as the base. `averaged` prefers a checkpoint's moving average, if it has one.
     """
     model.to_empty(device=device)
     parameters = dict(model.named_parameters())
@@ -646,7 +655,7 @@ def fill(
         unused = [name for name in own if name not in parameters and not name.startswith("adam/")]
         check(not unused, f"{saved.folder} has tensors that this model lacks, such as {unused[:1]}; keep its settings")
     for name, parameter in parameters.items():
-        stored = own.get(name) or base.get(name)
+        stored = (own.get(f"adam/ema/{name}") if averaged else None) or own.get(name) or base.get(name)
         if stored is None:
             if init_tensor is None:
                 raise UserError(f"{saved and saved.folder} lacks {name}; keep the settings that it was made with")
@@ -685,6 +694,7 @@ class Run:
         if not cfg.out_dir:
             names = [script.stem, *(Path(arg).stem for arg in sys.argv[1:] if "=" not in arg)][-1:]
             names += [Path(path).resolve().name.split(".")[0] for path in sources(cfg.data) if path != "demo"]
+            names += re.findall(r"[\w-]+", typed.get(keys.named_by, ""))
             cfg.out_dir = str(Path("out", "_".join(names)[:100]))
         self.out_dir = Path(cfg.out_dir).expanduser()
         self.start_devices()
@@ -814,7 +824,7 @@ class Run:
             for name, p in model.named_parameters():
                 if name in saved.adam_steps and p.requires_grad:  # a parameter with no gradient so far has no state
                     optimizer.state[p]["step"] = torch.tensor(saved.adam_steps[name], device=self.device)
-                    for moment in ("exp_avg", "exp_avg_sq"):
+                    for moment in (m for m in MOMENTS if m != "ema" or f"adam/ema/{name}" in weights):
                         optimizer.state[p][moment] = torch.zeros_like(p)
                         load_rows(optimizer.state[p][moment], weights[f"adam/{moment}/{name}"], name)
         gather(None)  # every rank has read what it needs, and found no fault, before anything is written
@@ -1002,7 +1012,7 @@ class Run:
         tensors, adam_steps = self.tensors(), {}
         for name, p in self.model.named_parameters():
             if state := self.optimizer.state.get(p):
-                tensors |= {f"adam/{moment}/{name}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}
+                tensors |= {f"adam/{moment}/{name}": state[moment] for moment in MOMENTS if moment in state}
                 adam_steps[name] = state["step"].item()
         parts = {name: local_rows(tensor) for name, tensor in tensors.items()}
         mine = {f"{name}@{first}": rows for name, (rows, first, writes) in parts.items() if writes and len(rows)}

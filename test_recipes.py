@@ -13,14 +13,17 @@ import inspect
 import io
 import json
 import math
+import multiprocessing
 import os
 import re
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
+import uuid
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -36,8 +39,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import common
-from demos import tabletop
-from recipes import masked_lm, reward_model, speech_lm, vla
+from demos import meta_world, tabletop
+from recipes import masked_lm, pointcloud_policy, reward_model, speech_lm, vla
 from tools import convert
 
 ROOT = Path(__file__).parent
@@ -80,20 +83,61 @@ def refused(recipe, out, *settings):
     return message
 
 
-def start(recipe, out, *settings, ranks=0):
+ONE_THREAD = {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+
+
+def torchrun(recipe, out, *settings, ranks, options=()):
     """Start a recipe under torchrun on loopback, or with ranks=0 under plain python."""
-    torchrun = f"-m torch.distributed.run --nproc_per_node={ranks} --local-addr=127.0.0.1".split()
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *(torchrun if ranks else []), *arguments(recipe, out, settings)]
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    launcher = f"-m torch.distributed.run --nproc_per_node={ranks} --local-addr=127.0.0.1".split()
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *options]
+    command = [sys.executable, *(launcher if ranks else []), *arguments(recipe, out, settings)]
+    env = os.environ | ONE_THREAD
     return subprocess.Popen(command, env=env, text=True, stdout=-1, stderr=subprocess.STDOUT, start_new_session=True)
 
 
-def launch(recipe, out, *settings, ranks=0, status=0):
-    process = start(recipe, out, *settings, ranks=ranks)
-    output = process.communicate(timeout=300)[0]
-    assert process.returncode == status, output
-    return output
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+ONE_RANK = """
+import os, runpy, sys, torch
+os.setsid()
+os.chdir(folder)
+os.environ.update(env)
+for stream in (1, 2):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+torch.set_num_threads(1)
+sys.argv = argv
+exec(fault)
+runpy.run_path(argv[0], run_name="__main__")
+"""
+
+
+@contextlib.contextmanager
+def started(recipe, out, *settings, ranks=0, fault=""):
+    """Ranks as torchrun starts them, but forked with torch already imported. Each runs the code in `fault` first."""
+    listener, log = socket.create_server(("127.0.0.1", 0)), Path(f"{uuid.uuid4().hex}.log").resolve()
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    log.touch()
+    shared = {"folder": os.getcwd(), "log": log, "argv": arguments(recipe, out, settings), "fault": fault}
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    envs = [group | {"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)] or [{}]
+    processes = [FORKS.Process(target=exec, args=(ONE_RANK, shared | {"env": ONE_THREAD | env})) for env in envs]
+    for process in processes:
+        process.start()
+    try:
+        yield processes, log
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def launch(recipe, out, *settings, status=0, **options):
+    with started(recipe, out, *settings, **options) as (processes, log):
+        for process in processes:
+            process.join(200)
+        assert {process.exitcode for process in processes} == {status}, log.read_text()
+    return log.read_text()
 
 
 def rows(out):
@@ -206,7 +250,7 @@ def test_resume_is_exact_on_four_ddp_ranks(recipe, tmp_path):
 @cases("number, ranks", [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
 def test_a_signal_saves(recipe, number, ranks, tmp_path):
     settings = ["steps=100_000", "eval_every=0", "save_every=0", "workers=1"]
-    process, log = start(recipe, tmp_path, *settings, ranks=ranks), tmp_path / "metrics.jsonl"
+    process, log = torchrun(recipe, tmp_path, *settings, ranks=ranks), tmp_path / "metrics.jsonl"
     while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
         time.sleep(0.05)
     os.killpg(process.pid, number)  # as a terminal does: data workers get it too
@@ -332,7 +376,7 @@ def test_bad_input_gets_one_message(recipe, setting, words, tmp_path):
 @every_recipe
 def test_bad_input_under_torchrun_gets_one_message(recipe, tmp_path):
     (tmp_path / "config.json").write_text('{"someone": "else"}')  # only rank 0 looks at it
-    output = launch(recipe, tmp_path, ranks=2, status=1)
+    output = torchrun(recipe, tmp_path, ranks=2).communicate(timeout=100)[0]
     assert output.count("error: ") == 1 and "another out_dir" in output and "common.py" not in output, output
     assert re.search(r"exitcode\s*: 2", output)
 
@@ -357,9 +401,11 @@ def test_wandb_and_tensorboard_get_every_row(tmp_path):
 COPIED = "read_jsonl read_video resize words tabletop LoRALinear rotary split_heads attention TowerBlock Tower"
 
 
-@cases("name", COPIED.split())
+@cases("name", [*COPIED.split(), "cosine_schedule"])
 def test_copied_blocks_are_the_same_text(name):
-    modules = [vla, speech_lm, reward_model] + [masked_lm] * (name != "attention")  # its own is for packed rows
+    modules = [vla, speech_lm, reward_model, pointcloud_policy] + [masked_lm] * (
+        name != "attention"
+    )  # its own is for packed rows
     copies = [inspect.getsource(getattr(module, name)) for module in modules if hasattr(module, name)]
     assert len(copies) > 1 and len(set(copies)) == 1
 
@@ -2077,3 +2123,302 @@ def test_the_reward_model_learns_to_rank(seed, tmp_path):
     last = {key.removeprefix("val/"): value for key, value in rows(tmp_path)[-1].items()}
     assert last["voc"] >= 0.9 and last["kendall_tau"] >= 0.8 and last["preference_accuracy"] >= 0.9
     assert last["progress_mae"] <= last["progress_mae_blind"] / 2 and last["progress_wrong_instruction"] <= 0.2
+
+
+# --------------------------------------------------------------------------------------------------- pointcloud_policy
+
+POLICY = "pointcloud_policy"
+
+
+def cloud_config(**settings):
+    return common.Config(**pointcloud_policy.config | settings)
+
+
+def cloud_arrays(frames=30, state=3, action=2, seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = {"point_cloud": (20, 6), "state": (state,), "action": (action,)}
+    return {key: rng.random((frames, *shape), np.float32) for key, shape in shapes.items()}
+
+
+def write_store(path, arrays, length=10, **options):
+    import zarr
+
+    store = zarr.open_group(path, mode="w", **options)
+    for key, x in arrays.items():
+        store.create_array(f"data/{key}", data=x, chunks=(7, *x.shape[1:]))
+    store.create_array("meta/episode_ends", data=np.arange(length, len(x) + 1, length))
+    return path
+
+
+def clouds_in(path, part="all", **settings):
+    cfg = cloud_config(**settings)
+    frames = pointcloud_policy.Frames(str(path), cfg, part, 0)
+    return pointcloud_policy.attach(
+        frames, pointcloud_policy.Domain("d", pointcloud_policy.measure_domain([frames]), cfg)
+    )
+
+
+def test_crop_and_farthest_points_match_a_plain_search():
+    from scipy.spatial.distance import cdist
+
+    rng, cfg = np.random.default_rng(0), cloud_config(points=12, colour=True, crop=[[0, 0, 0], [1, 0.7, 1]])
+    for size in (9, 20, 300):
+        clouds, dropped = rng.random((5, size, 6), np.float32), Counter()
+        clouds[:, 0, 2] = np.nan
+        for cloud, ours in zip(clouds, pointcloud_policy.preprocess(clouds, cfg, "", dropped), strict=True):
+            kept, taken = cloud[1:][cloud[1:, 1] <= 0.7], [0]
+            while len(taken) < 12:
+                taken.append(cdist(kept[:, :3], kept[taken, :3]).min(axis=1).argmax())
+            assert (ours == kept[taken]).all()
+        assert dropped == {"points": 5 * size, "NaN or inf": 5, "cropped": (clouds[:, 1:, 1] > 0.7).sum()}
+
+
+@cases("zarr_format", [2, 3])
+def test_every_layout_of_clouds_gives_the_same_frames(zarr_format, tmp_path):
+    arrays = cloud_arrays(state=10)
+    for i in range(3):
+        np.savez(tmp_path / f"{i}.npz", **{key: x[10 * i : 10 * i + 10] for key, x in arrays.items()})
+    write_jsonl(tmp_path / "episodes.jsonl", [{"arrays": f"{i}.npz", "episode": i} for i in range(3)])
+    cloud, state, action = arrays.values()
+    ppt = {"obs/pointcloud/pos": cloud[..., :3], "obs/pointcloud/color": cloud[..., 3:], "actions": action}
+    ppt |= {"obs/eef_pos": state[:, :3], "obs/eef_quat": state[:, 3:7], "obs/joint_pos": state[:, 7:9]}
+    ppt["obs/normalized_gripper_pos"] = state[:, 9]
+    named = {"cloud_keys": ["dots"], "state_keys": ["a", "b"], "action_keys": ["move"]}
+    own = {"dots": cloud.astype(float), "a": state[:, :4], "b": state[:, 4:].reshape(-1, 3, 2), "move": action}
+    expected = clouds_in(tmp_path, colour=True)
+    assert (expected.array("state") == state).all() and expected.bounds.tolist() == [0, 10, 20, 30]
+    for name, layout, keys in (("dp3", arrays, {}), ("ppt", ppt, {}), ("named", own, named)):
+        store = write_store(tmp_path / f"{name} é.zarr", layout, zarr_format=zarr_format)
+        assert clouds_in(f"{store}/", colour=True, **keys).fingerprint == expected.fingerprint
+
+
+@cases(
+    "changes, setting, words",
+    [
+        ({}, "crop=[[2, 2, 2], [3, 3, 3]]", "episode 0 has a cloud that spans .* widen the crop"),
+        ({}, "crop=[[1, 1, 1], [0, 0, 0]]", "the lower first"),
+        ({}, "cloud_keys=['xyz']", "not ..xyz..; set cloud_keys"),
+        ({"point_cloud": np.full((30, 4, 3), np.nan)}, "seed=0", "episode 0 has a cloud without one finite point"),
+        ({"point_cloud": np.zeros((30, 4, 3))}, "colour=true", "has no colours"),
+        ({"point_cloud": np.zeros((30, 12))}, "seed=0", "must be .points, 3 or 6."),
+        ({"action": np.full((30, 2), np.inf)}, "seed=0", "episode 0 has NaN or inf"),
+        ({"state": np.zeros((29, 2))}, "seed=0", "episode_ends"),
+    ],
+)
+def test_a_bad_store_gets_one_message(changes, setting, words, tmp_path):
+    store = write_store(tmp_path / "a.zarr", cloud_arrays() | changes)
+    assert re.search(words, refused(POLICY, tmp_path / "run", f"data={store}", setting))
+
+
+def test_windows_statistics_and_dropped_points(tmp_path, capsys):
+    arrays = cloud_arrays() | {"action": np.arange(30.0)[:, None], "state": np.c_[np.arange(30.0), np.ones(30)]}
+    arrays["point_cloud"][:, 3] = np.nan
+    store, settings = write_store(tmp_path / "a.zarr", arrays), {"history": 3, "past_actions": True, "chunk": 4}
+    frames, rng = clouds_in(store, **settings), np.random.default_rng
+    assert "has 600 points; left out 30 (NaN or inf)" in capsys.readouterr().out
+    for row, states, past, actions in [  # the zeros that stand before an episode's start are the middle, 14.5
+        (10, [10, 10, 10], [14.5, 14.5], [10, 11, 12, 13]),
+        (11, [10, 10, 11], [14.5, 10], [11, 12, 13, 14]),
+        (18, [16, 17, 18], [16, 17], [18, 19, 19, 19]),
+    ]:
+        sample = frames.sample(row, rng(0))
+        found = np.concatenate([sample[key][:, 0] for key in ("state", "past", "action")])
+        assert frames.domain.decode(found) == pytest.approx(states + past + actions) and not sample["state"][:, 1].any()
+    train, held_out = clouds_in(store, "train"), clouds_in(store, "held out")
+    assert (len(train), len(held_out)) == (20, 10) and not set(train.rows) & set(held_out.rows)
+    assert train.domain.info["mean_action"] == [train.rows.mean()] and len(train.domain.info["replays"]) == 2
+
+    plain = clouds_in(store, points=16).sample(0, rng(0))["cloud"][0]
+    fewer = {tuple(point) for point in clouds_in(store, points=16, point_dropout=0.9).sample(0, rng(0))["cloud"][0]}
+    shaken = clouds_in(store, points=16, jitter=0.01).sample(0, rng(0))["cloud"][0]
+    assert fewer < set(map(tuple, plain)) and (shaken - plain).std() == pytest.approx(0.02, rel=0.3)
+
+
+def cloud_model(**settings):
+    spans = {key: [[-1] * size, [1] * size] for key, size in {"cloud": 3, "state": 3, "action": 2}.items()}
+    cfg = cloud_config(**settings)
+    model = pointcloud_policy.Model(cfg, {"domains": {"d": {"spans": spans}}, "trained": ["d"]})
+    common.fill(model, torch.device("cpu"), None, {}, pointcloud_policy.init_tensor)
+    return model, pointcloud_policy.Policy(model, pointcloud_policy.Domain("d", {"spans": spans}, cfg))
+
+
+@cases("chunk, widths", [(1, [8]), (3, [8, 16]), (7, [8, 8, 16]), (16, [8, 8, 8, 8])])
+def test_any_horizon_works_and_past_actions_are_given(chunk, widths):
+    model, policy = cloud_model(chunk=chunk, head_widths=widths, history=2, past_actions=True, execute=99)
+    pasts, seen = [], {key: x[0] for key, x in cloud_arrays().items()}
+    model.heads[0].register_forward_pre_hook(lambda head, inputs: pasts.append(inputs[3][0, 0].tolist()))
+    actions = [policy(seen) for _ in range(chunk + 1)]
+    assert pasts == [[0, 0]] * 5 + [actions[-2].tolist()] * 5 and np.shape(actions) == (chunk + 1, 2)
+    x, t, c = torch.randn(2, chunk, 2), torch.zeros(2), torch.randn(2, 64)
+    assert (model.heads[0](x, t, c, torch.zeros(2, 1, 2)) != model.heads[0](x, t, c, torch.ones(2, 1, 2)))[:, 0].all()
+
+
+@cases("target", ["action", "noise"])
+def test_ddim_with_a_perfect_unet_lands_on_the_action(target):
+    (model, policy), visited, clean = cloud_model(target=target, ddim_steps=10), [], torch.tensor([0.3, 5.0])
+
+    def perfect(x, t, c, past):
+        visited.append(t.item())
+        alpha_bar = pointcloud_policy.ALPHA_BAR[t.item()]
+        return clean.expand_as(x) if target == "action" else (x - alpha_bar**0.5 * clean) / (1 - alpha_bar) ** 0.5
+
+    model.heads[0].forward = perfect
+    assert policy({key: x[0] for key, x in cloud_arrays().items()}) == pytest.approx([0.3, 1], abs=1e-4)
+    assert visited == list(range(90, -1, -10))
+
+
+def test_the_average_is_what_is_evaluated_and_kept(tmp_path):
+    run(POLICY, tmp_path, "save_every=1", "keep_last=0", "ema=0.6", "lr=0.01")
+    history = [weights(folder) for folder in common.checkpoints(tmp_path)]
+    average = history[0]
+    for step, now in enumerate(history[1:], 2):
+        average = {name: now[name].lerp(x, min(0.6, 1 - step**-0.75)) for name, x in average.items()}
+    torch.testing.assert_close(weights(tmp_path / "final"), average)
+    middle = evaluation(POLICY, tmp_path, f"init_from={common.checkpoints(tmp_path)[2]}")
+    assert (3, middle["val/action_mse"]) in curve(tmp_path, "val/action_mse")
+
+
+def test_domains_share_a_trunk_under_any_layout_and_one_can_be_added(tmp_path):
+    sizes = {"arm": (3, 2), "arm2": (3, 2), "hand": (5, 4), "new": (2, 7)}
+    arm, arm2, hand, new = (
+        str(write_store(tmp_path / f"{name}.zarr", cloud_arrays(30, *size, seed=len(name))))
+        for name, size in sizes.items()
+    )
+    settings = [f"data={ {arm: 1, arm2: 1, hand: 0.2} }", f"domains={ {arm2: 'arm'} }"]  # most batches lack the hand
+    run(POLICY, one := tmp_path / "one", *settings)
+    for strategy in ("ddp", "fsdp"):
+        launch(POLICY, tmp_path / strategy, *settings, f"strategy={strategy}", "micro_batch_size=2", ranks=2)
+        assert_same_run(tmp_path / strategy, one, 1e-5)
+    assert list(common.open_saved(one, POLICY).assets["domains"]) == ["arm", "hand"]
+
+    run(POLICY, more := tmp_path / "more", f"init_from={one}", f"data={new}", "freeze_trunk=true")
+    before, after = weights(one / "final"), weights(more / "final")
+    assert all(torch.equal(after[name], x) for name, x in before.items()) and len(after) > len(before)
+    assert evaluation(POLICY, more, *settings) == evaluation(POLICY, one)
+    np.savez(seen := tmp_path / "seen.npz", point_cloud=np.ones((999, 3)), state=np.ones(5))
+    run(POLICY, more, "mode=predict", f"input={seen}", "domain=hand")
+    assert np.load(more / "seen_actions.npz")["actions"].shape == (12, 4)
+    assert "must be 2 finite numbers" in refused(POLICY, more, "mode=predict", f"input={seen}")
+    assert "does not fit" in refused(
+        POLICY, tmp_path / "x", f"init_from={one}", f"data={new}", f"domains={ {new: 'arm'} }"
+    )
+
+
+def test_training_and_the_robot_see_the_same_and_errors_are_right(tmp_path):
+    store = write_store(tmp_path / "a.zarr", arrays := cloud_arrays())
+    run(POLICY, tmp_path, f"data={store}", f"val_data={store}", "val_max_samples=0", "crop=[[0, 0, 0], [1, 1, 0.6]]")
+    policy = pointcloud_policy.Policy.load(tmp_path, execute=3)
+    frames = pointcloud_policy.Frames(str(store), policy.cfg, "all", 0)
+    for row in range(10, 20):
+        policy({key: x[row] for key, x in arrays.items()})
+        if row % 3 == 1:  # it has just planned
+            clouds, states, _ = frames.window(row)["seen"]
+            assert (np.array(policy.clouds) == clouds).all() and (np.array(policy.states) == states).all()
+    run(POLICY, tmp_path, "mode=predict", f"input={store}")
+    chunks, actions = np.load(tmp_path / "a_actions.npz")["actions"], arrays["action"]
+    pairs = [(row, later) for row in range(30) for later in range(row, row // 10 * 10 + 10)]
+    for key, guess in {
+        "": lambda row, later: chunks[row, later - row],
+        "_mean": lambda row, later: actions.mean(axis=0),
+        "_repeat": lambda row, later: actions[row - (row % 10 > 0)],
+    }.items():
+        errors = [(guess(row, later) - actions[later]) * 2 / np.ptp(actions, axis=0) for row, later in pairs]
+        assert rows(tmp_path)[-1][f"val/action_mse{key}"] == pytest.approx(np.square(errors).mean(), rel=1e-4)
+
+
+def test_diffusion_takes_both_routes_where_the_mlp_averages_them(tmp_path):
+    arrays = {"point_cloud": np.zeros((40, 1, 3)), "state": np.zeros((40, 1)), "action": np.resize([-1.0, 1], (40, 1))}
+    settings = [f"data={write_store(tmp_path / 'a.zarr', arrays, length=1)}", "chunk=2", "past_actions=false"]
+    settings += "steps=200 batch_size=32 lr=5e-3 eval_every=0 log_every=100 ddim_steps=10 execute=1".split()
+    taken = {}
+    for head in ("diffusion", "mlp"):
+        run(POLICY, tmp_path / head, *settings, f"head={head}")
+        policy = pointcloud_policy.Policy.load(tmp_path / head)
+        taken[head] = np.array([policy({key: x[0] for key, x in arrays.items()}) for _ in range(40)])
+    assert min(np.mean(taken["diffusion"] < -0.8), np.mean(taken["diffusion"] > 0.8)) > 0.3
+    assert np.abs(taken["mlp"]).max() < 0.2
+
+
+def test_closed_loop_scores_and_their_controls(tmp_path):
+    from scipy.stats import binomtest
+
+    def expert(model, domain, samples):
+        """Reads the object and the goal from the cloud, by their heights."""
+        for sample in samples:
+            cloud, state = (sample[key][-1] * domain.radius[key] + domain.middle[key] for key in ("cloud", "state"))
+            parts = [cloud[(low < cloud[:, 2]) & (cloud[:, 2] < low + 0.15), :2] for low in (0.1, -0.1)]
+            aim = parts[round(state[2])].mean(axis=0)
+            yield [[*aim, (math.dist(aim, state[:2]) < 0.05) != round(state[2])]]
+
+    with mock.patch.object(pointcloud_policy, "sample_actions", expert):
+        settings = [f"init_from={unbroken(POLICY)}", "env=demos.tabletop:CloudTabletop", "eval_scenes=13", "points=30"]
+        scores = evaluation(POLICY, tmp_path, *settings)
+    assert scores["val/success"] == 1 and max(scores["val/success_wrong_cloud"], scores["val/success_replay"]) < 0.2
+    assert (tmp_path / "rollouts_eval.svg").exists() and (unbroken(POLICY) / "clouds.svg").exists()
+    for wins in (0, 9, 13):
+        assert pointcloud_policy.wilson(wins / 13, 13) == pytest.approx(
+            binomtest(wins, 13).proportion_ci(method="wilson"), abs=1e-6
+        )
+    recorded = [next(iter(tabletop.demonstrations(tabletop.CloudTabletop(), 1)))[1]["action"].tolist()]
+    assert pointcloud_policy.replay(tabletop.CloudTabletop(), -pointcloud_policy.FIRST_SCENE, recorded)
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/pointcloud_policy.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("out/pointcloud_policy/", f"{unbroken(POLICY)}/"), names := {})
+    assert len(names["robot"].path) > 8
+
+
+@pytest.mark.real
+def test_meta_world_is_seeded_leaks_nothing_and_replays(tmp_path):
+    import zarr
+
+    meta_world.write_demonstrations(tmp_path / "push.zarr", "push", 1, wide=True)
+    stored, env = zarr.open_group(tmp_path / "push.zarr")["data"], meta_world.MetaWorld("push", wide=True)
+    places = [(env.reset(seed=seed), env.everything[4])[1] for seed in range(20)]
+    assert len(set(places)) == 20 and np.ptp(places) > 0.35
+    seen, _ = env.reset(seed=0)
+    cloud = seen["point_cloud"]()
+    assert (cloud == stored["point_cloud"][0]).all() and cloud[:6, :3].mean(axis=0) == pytest.approx(
+        env.everything[-3:]
+    )
+    assert np.linalg.norm(cloud[:, :3] - env.everything[4:7], axis=1).min() < 0.04  # the puck shows
+    assert (seen["state"] == env.reset(seed=1)[0]["state"]).all()
+    seen, _ = env.reset(seed=0)
+    for state, action in zip(stored["state"][:], stored["action"][:], strict=True):
+        assert (seen["state"] == state).all() and np.abs(action).max() <= 1
+        seen, *_, info = env.step(action)
+    assert info["success"]
+    run(POLICY, tmp_path / "run", "task=Reach, drawer-close-v3", "demos=1", "eval_scenes=1", "eval_every=6")
+    assert {"val/reach/success", "val/drawer-close/success_replay"} < set(rows(tmp_path / "run")[-1])
+    assert "choose from assembly" in refused(POLICY, tmp_path / "other", "task=dance")
+
+
+@pytest.mark.real
+def test_the_real_push_t_store():
+    frames = clouds_in(real_data("pointcloud_policy/pusht_cchi_v7_replay.zarr"), cloud_keys=["keypoint"], points=9)
+    assert (len(frames), len(frames.bounds), frames.shapes) == (
+        25_650,
+        207,
+        {"cloud": [9, 3], "state": [5], "action": [2]},
+    )
+
+
+@pytest.mark.slow
+@cases("seed", [0, 1, 2])
+def test_the_policy_learns_from_clouds(seed, tmp_path):
+    run(POLICY, tmp_path, f"seed={seed}", smoke=False)
+    assert rows(tmp_path)[-1]["val/success"] >= 0.9 and rows(tmp_path)[-1]["val/success_wrong_cloud"] <= 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.real
+@cases("task", ["button-press", "drawer-open", "window-open"])
+@cases("settings, least", [("", 0.95), ("wide=true demos=30", 0.9)])
+def test_the_policy_solves_meta_world(task, settings, least, tmp_path):
+    run(
+        POLICY,
+        tmp_path,
+        ROOT / "configs/pointcloud_policy_metaworld.py",
+        f"task={task}",
+        *settings.split(),
+        smoke=False,
+    )
+    assert rows(tmp_path)[-1]["val/success"] >= least

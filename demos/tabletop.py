@@ -3,6 +3,7 @@
     python demos/tabletop.py out/table                   # an episode folder
     python demos/tabletop.py out/table --lerobot         # a LeRobot v3.0 dataset, two cameras, with video
     python demos/tabletop.py out/attempts --attempts     # good, poor and failed episodes, for the reward model
+    python demos/tabletop.py out/clouds --clouds         # one object, seen as a point cloud
 
 Everything lies at a random place, and the target is drawn last, so nothing but the instruction tells which it is.
 The table spans -1 to 1. The state is (x, y, holding); an action is (x, y, suction): where to go, and whether to grip.
@@ -11,7 +12,7 @@ The table spans -1 to 1. The state is (x, y, holding); an action is (x, y, sucti
 import argparse
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ class Tabletop:
             if all(math.dist(place, other) > 0.4 for other in places):
                 places.append(place)
         self.gripper, self.goal, self.objects = places[0], places[1], np.array(places[2:])
-        self.target, other = rng.permutation(len(self.colours))[:2]
+        self.target, other = np.resize(rng.permutation(len(self.colours)), 2)
         phrase = PHRASES[rng.integers(len(PHRASES))]
         self.task = phrase.format(self.colours[self.target])
         self.held: int | None = None
@@ -111,16 +112,31 @@ class Tabletop:
         return f'<svg width="200" height="200" viewBox="-1 -1 2 2">{"".join(shapes)}</svg>'
 
 
+class CloudTabletop(Tabletop):
+    """One object and no instruction, seen as coloured points: a flat goal, the object's top, the gripper above them."""
+
+    def __init__(self) -> None:
+        super().__init__(objects=1, cameras=())
+
+    def observe(self) -> dict[str, Any]:
+        rng = np.random.default_rng(np.abs(self.gripper * 1e3).astype(int))  # a sensor never hits the same points twice
+        discs, parts = [*self.discs(self.objects), (self.gripper, 0.05, GRIPPER)], []
+        for (place, radius, colour), height in zip(discs, (0.0, 0.15 if self.held is None else 0.2, 0.3), strict=True):
+            x, y = (radius * np.sqrt(rng.random(64)) * np.exp(2j * np.pi * rng.random(64)))[:, None].view(float).T
+            xyz = np.stack([x + place[0], y + place[1], rng.normal(height, 0.003, 64)], axis=1)
+            parts.append(np.hstack([xyz, np.tile(colour, (64, 1)) / 255]))
+        return super().observe() | {"point_cloud": np.vstack(parts, dtype=np.float32)}
+
+
 def towards(start: np.ndarray, aim: np.ndarray, speed: float = SPEED) -> np.ndarray:
     return start + (aim - start) * speed / max(math.dist(aim, start), speed)
 
 
-def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterable[tuple[str, dict[str, Any]]]:
+def demonstrations(env: Tabletop, count: int) -> Iterable[tuple[str, Json]]:
     """The instruction and arrays of each episode, on the scenes with seeds 0 to count - 1.
 
     The executed moves are noisy and the recorded ones are not, so the data also shows how to recover.
     """
-    env = Tabletop(objects, cameras)
     for seed in tqdm(range(count), "demonstrations", leave=False, disable=None):
         rng = np.random.default_rng([seed, 1])
         observation, _ = env.reset(seed=seed)
@@ -133,21 +149,29 @@ def demonstrations(count: int, objects: int, cameras: tuple[str, ...]) -> Iterab
                 executed = np.array([*rng.uniform(-1, 1, 2), 0])
             observation, _, terminated, truncated, _ = env.step(executed)
             done = terminated or truncated
-        yield env.task, {key: np.stack([step[key] for step in steps]) for key in ("state", "action", *cameras)}
+        yield env.task, {key: np.stack([step[key] for step in steps]) for key in steps[0] if key != "task"}
 
 
-def write_folder(folder: Path, episodes: Iterable[tuple[Json, Json]], camera: str = "") -> None:
-    """An episode folder, from each episode's row and arrays."""
+def write_folder(folder: Path, episodes: Iterable[tuple[Json, Json]], listed: Callable[[str], Json]) -> None:
+    """An episode folder, from each episode's row and arrays. `listed` gives the fields that name its file."""
     (folder / "episodes").mkdir(parents=True)
     with (folder / "episodes.jsonl").open("w") as listing:
         for number, (row, arrays) in enumerate(episodes):
             name = f"episodes/{number:05d}.npz"
             np.savez_compressed(folder / name, **arrays)
-            print(json.dumps(row | {"frames": {camera: name} if camera else name, "fps": FPS}), file=listing)
+            print(json.dumps(row | listed(name) | {"fps": FPS}), file=listing)
 
 
 def write_episodes(folder: Path, count: int, objects: int = 3) -> None:
-    write_folder(folder, (({"task": task}, arrays) for task, arrays in demonstrations(count, objects, ("top",))), "top")
+    episodes = demonstrations(Tabletop(objects, ("top",)), count)
+    write_folder(
+        folder, (({"task": task}, arrays) for task, arrays in episodes), lambda name: {"frames": {"top": name}}
+    )
+
+
+def write_clouds(folder: Path, count: int) -> None:
+    episodes = demonstrations(CloudTabletop(), count)
+    write_folder(folder, (({"task": task}, arrays) for task, arrays in episodes), lambda name: {"arrays": name})
 
 
 def attempt(env: Tabletop, seed: int) -> tuple[Json, Json]:
@@ -187,7 +211,8 @@ def attempt(env: Tabletop, seed: int) -> tuple[Json, Json]:
 
 def write_attempts(folder: Path, count: int, objects: int = 3) -> None:
     env = Tabletop(objects, cameras=())
-    write_folder(folder, (attempt(env, seed) for seed in tqdm(range(count), "attempts", leave=False, disable=None)))
+    seeds = tqdm(range(count), "attempts", leave=False, disable=None)
+    write_folder(folder, (attempt(env, seed) for seed in seeds), lambda name: {"frames": name})
 
 
 def write_lerobot(folder: Path, count: int, objects: int = 3) -> None:
@@ -201,7 +226,7 @@ def write_lerobot(folder: Path, count: int, objects: int = 3) -> None:
         return folder / name
 
     cameras = {name: f"observation.images.{name}" for name in ("top", "wrist")}
-    tasks, episodes = zip(*demonstrations(count, objects, tuple(cameras)), strict=True)
+    tasks, episodes = zip(*demonstrations(Tabletop(objects, tuple(cameras)), count), strict=True)
     texts = sorted(set(tasks))
     lengths = np.array([len(episode["action"]) for episode in episodes])
     ends, zeros = lengths.cumsum(), [0] * count
@@ -261,6 +286,9 @@ if __name__ == "__main__":
     form = partial(parser.add_mutually_exclusive_group().add_argument, dest="write", action="store_const")
     form("--lerobot", const=write_lerobot, help="write LeRobot v3.0; needs the data extra")
     form("--attempts", const=write_attempts, help="write episodes of mixed quality")
+    form(
+        "--clouds", const=lambda folder, count, _: write_clouds(folder, count), help="write point clouds of one object"
+    )
     args = parser.parse_args()
     if args.folder.exists() or args.episodes < 1:
         parser.error("name a folder that does not exist yet, and at least one episode")

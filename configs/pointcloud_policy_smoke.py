@@ -1,0 +1,27 @@
+"""Seconds on a CPU: checks that everything runs, and learns nothing."""
+
+config = {
+    "demos": 20,
+    "points": 8,
+    "jitter": 0.01,
+    "point_dropout": 0.3,
+    "history": 2,
+    "past_actions": True,
+    "chunk": 12,
+    "point_features": 2,
+    "width": 16,
+    "layers": 1,
+    "heads": 2,
+    "head_widths": [16, 16],
+    "steps": 6,
+    "batch_size": 7,
+    "lr": 5e-4,
+    "warmup_steps": 2,
+    "log_every": 1,
+    "eval_every": 3,
+    "val_max_samples": 21,
+    "eval_scenes": 2,
+    "ddim_steps": 2,
+    "execute": 12,
+    "precision": "fp32",
+}
