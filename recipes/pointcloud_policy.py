@@ -80,7 +80,7 @@ config = {
     # Training
     "freeze_trunk": False,  # train only stems and heads: with init_from, this adds a domain and leaves the others be
     "ema": 0.999,  # the most that the average of the weights keeps of itself in a step; 0: no average
-    "steps": 3000,  # optimizer steps
+    "steps": 1500,  # optimizer steps
     "epochs": 0.0,  # or passes over the data; the one set later wins
     "batch_size": 32,  # samples in one optimizer step, over all processes
     "lr": 2e-3,  # peak rate
@@ -97,7 +97,7 @@ config = {
     "ddim_steps": 5,  # denoising steps for one chunk
     "execute": 2,  # actions of a chunk that are carried out before the next is sampled
     "env": "",  # module:factory of a simulator for closed-loop scores; data=demo brings its own
-    "eval_scenes": 200,  # new layouts, each run with its own cloud, with another's, and by blind replay
+    "eval_scenes": 100,  # new layouts, each run with its own cloud, with another's, and by blind replay
     "domain": "",  # which domain env, input or an unnamed val_data belongs to; by default the first that was trained
     **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
 }
