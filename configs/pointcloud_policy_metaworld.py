@@ -10,7 +10,8 @@ config = {
     "state_noise": 0.05,
     "chunk": 16,
     "execute": 8,
-    "steps": 3000,
+    "steps": 2000,
+    "batch_size": 32,
     "eval_scenes": 50,
     "best_metric": {"val/success": "max"},
 }
