@@ -8,6 +8,7 @@ by a rename, so a run can die at any moment.
 
 import ast
 import difflib
+import errno
 import hashlib
 import importlib
 import inspect
@@ -32,7 +33,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TextIO
 
 import filelock
 import numpy as np
@@ -60,6 +61,7 @@ MOMENTS = (
     "exp_avg_sq",
     "ema",
 )  # of the optimizer's state: Adam's two, and a recipe's average of the weights
+LONGEST_LINE = 10_000_000  # characters in one line of a user's text file
 
 
 class UserError(Exception):
@@ -71,16 +73,29 @@ def check(condition: Any, message: str) -> None:
         raise UserError(message)
 
 
+def disk_is_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 @contextmanager
 def reading(path: Any) -> Iterator[None]:
     """Blame `path` for whatever goes wrong while it is parsed: each format's library has errors of its own."""
     try:
         yield
-    except UserError:
-        raise
+    except UnicodeDecodeError:
+        raise UserError(f"cannot read {path}: it is not UTF-8 text; save it so, or name another file") from None
     except Exception as error:
+        if isinstance(error, UserError) or disk_is_full(error):
+            raise
         cause = " ".join(str(error).split())
         raise UserError(f"cannot read {path} ({type(error).__name__}: {cause}); mend or replace it") from None
+
+
+def lines(file: TextIO) -> Iterator[str]:
+    """A file's lines. One without line breaks is refused before it fills the memory."""
+    while line := file.readline(LONGEST_LINE + 1):
+        check(len(line) <= LONGEST_LINE, f"{file.name} has a line of over {LONGEST_LINE:,} characters; break it up")
+        yield line
 
 
 def read_json(path: Path) -> Any:
@@ -227,7 +242,7 @@ def parse_value(key: str, value: Any, defaults: Json, rules: dict[str, Rule]) ->
             valid = test(value)
     except (ValueError, SyntaxError, TypeError):
         valid = False
-    check(valid, f"{key}={typed}: {key} must be {wanted}")
+    check(valid, f"{key}={'...' if key == 'wandb_args' else typed}: {key} must be {wanted}")  # it may hold an API key
     return value
 
 
@@ -398,7 +413,7 @@ class Stream(Dataset[Any]):
         source, index = self.locate(position)
         return self.datasets[source].sample(index, np.random.default_rng([self.cfg.seed, position]))
 
-    def __getitem__(self, step: int) -> list[Batch] | UserError:
+    def __getitem__(self, step: int) -> list[Batch] | Exception:
         positions = range(step * self.cfg.batch_size, (step + 1) * self.cfg.batch_size)
         largest_share = math.ceil(len(positions) / WORLD_SIZE)
         passes = math.ceil(largest_share / (self.cfg.micro_batch_size or largest_share))
@@ -408,7 +423,7 @@ class Stream(Dataset[Any]):
                 self.collate([self.sample(p) for p in part or positions[:1]]) | {"weight": 1.0 if part else 0.0}
                 for part in parts
             ]
-        except UserError as error:
+        except (UserError, OSError) as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
@@ -441,7 +456,7 @@ def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[
         began = time.perf_counter()
         batches = next(loader)
         run.window["wait"] += time.perf_counter() - began
-        if isinstance(batches, UserError):
+        if isinstance(batches, Exception):
             raise batches
         torch.manual_seed(stable_hash(run.cfg.seed, step, RANK))  # for dropout, should an edit add some
         yield [to_device(b, run.device) for b in batches], all_sum(b["counts"] for b in batches if b["weight"])
@@ -486,7 +501,8 @@ def cached(cfg: Config, name: str, files: Iterable[Path], settings: Any, build: 
 
     Its `fingerprint` file identifies the content, wherever the data came from, so moved data still resumes.
     """
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    # A copy can keep a file's size and mtime, but not its ctime.
+    stamps = [(str(path.resolve()), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in files]
     folder = Path(cfg.cache_dir) / f"{name}-{stable_hash(stamps, settings):016x}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):  # a barrier would time out; a lock also dies with its holder
@@ -870,7 +886,7 @@ class Run:
         versions = {"python": sys.version.split()[0], "torch": torch.__version__, "numpy": np.__version__}
         write_json(record, {"config": vars(self.cfg), "versions": versions, "git_commit": commit, "id": self.id})
         (self.out_dir / "recipe.py").write_text(self.source, encoding="utf-8")
-        self.log_file = self.cleanup.enter_context((self.out_dir / "metrics.jsonl").open("ab", buffering=0))
+        self.log_file = self.cleanup.enter_context((self.out_dir / "metrics.jsonl").open("ab"))
         self.log_file.truncate(min(own.metrics_bytes, self.log_file.tell()) if own else 0)  # later rows will come again
 
     def stopping(self, step: int) -> bool:
@@ -916,6 +932,7 @@ class Run:
         if RANK > 0:
             return
         self.log_file.write(json.dumps({"step": step, **row}).encode() + b"\n")
+        self.log_file.flush()
         if self.wandb:
             self.wandb.log({"step": step, **row})
         if self.board:
@@ -936,6 +953,8 @@ class Run:
             window[key] += amount
         self.losses, self.clock = {}, now
         self.bar.update()
+        if self.eval_due(step):  # it would otherwise be the first to meet the NaN, and blame something else
+            self.check_finite(step, math.isfinite(whole(grad_norm).item()))
         if not due:
             return
         row = {
@@ -975,7 +994,11 @@ class Run:
     # Saving
 
     def check_finite(self, step: int, finite: bool) -> None:
-        cure = f"go on in a new out_dir with resume_from={self.out_dir}" if self.saved_step else "start again"
+        cure = (
+            f"go on in a new out_dir with {shlex.quote(f'resume_from={self.out_dir}')}"
+            if self.saved_step
+            else "start again"
+        )
         check(finite, f"training became non-finite by step {step}, and that was not saved; {cure} with a lower lr")
 
     def tensors(self) -> dict[str, Tensor]:
@@ -1104,6 +1127,7 @@ def launch(main: Callable[[Config, Run], None], defaults: Json, keys: Keys) -> N
     except Exception as error:
         bad_input = isinstance(error, UserError | OSError)
         if store.add("failures", 1) == 1:  # the first rank to fail speaks; the others only repeat or follow it
-            print(f"error: {error}" if bad_input else traceback.format_exc(), file=sys.stderr, flush=True)
+            cure = ". Earlier checkpoints are safe: free space, run again" if disk_is_full(error) else ""
+            print(f"error: {error}{cure}" if bad_input else traceback.format_exc(), file=sys.stderr, flush=True)
             store.set("status", "2" if bad_input else "1")
         sys.exit(int(store.get("status")))

@@ -17,6 +17,7 @@ import multiprocessing
 import os
 import re
 import runpy
+import shlex
 import shutil
 import signal
 import socket
@@ -30,7 +31,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import filelock
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -46,6 +46,9 @@ from tools import convert
 ROOT = Path(__file__).parent
 RECIPES = sorted(p.stem for p in ROOT.glob("recipes/*.py") if (ROOT / f"configs/{p.stem}_smoke.py").exists())
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
+every_recipe_if_slow = pytest.mark.parametrize(  # plain pytest runs these on one recipe
+    "recipe", [pytest.param(name, marks=[] if name == RECIPES[0] else pytest.mark.slow) for name in RECIPES]
+)
 cases = pytest.mark.parametrize
 
 # ------------------------------------------------------------------------------------------------------------- helpers
@@ -86,10 +89,10 @@ def refused(recipe, out, *settings):
 ONE_THREAD = {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
 
 
-def torchrun(recipe, out, *settings, ranks, options=()):
+def torchrun(recipe, out, *settings, ranks, options=("--rdzv-endpoint=127.0.0.1:0",)):
     """Start a recipe under torchrun on loopback, or with ranks=0 under plain python."""
     launcher = f"-m torch.distributed.run --nproc_per_node={ranks} --local-addr=127.0.0.1".split()
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *options]
+    launcher += ["--rdzv-backend=c10d", *options]
     command = [sys.executable, *(launcher if ranks else []), *arguments(recipe, out, settings)]
     env = os.environ | ONE_THREAD
     return subprocess.Popen(command, env=env, text=True, stdout=-1, stderr=subprocess.STDOUT, start_new_session=True)
@@ -105,7 +108,10 @@ os.environ.update(env)
 for stream in (1, 2):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
 torch.set_num_threads(1)
+torch.multiprocessing.set_start_method("fork", force=True)
 sys.argv = argv
+sys.path.insert(0, os.path.dirname(os.path.dirname(argv[0])))
+import common
 exec(fault)
 runpy.run_path(argv[0], run_name="__main__")
 """
@@ -138,6 +144,26 @@ def launch(recipe, out, *settings, status=0, **options):
             process.join(200)
         assert {process.exitcode for process in processes} == {status}, log.read_text()
     return log.read_text()
+
+
+def wait_for_rows(out, count, process):
+    log = Path(out, "metrics.jsonl")
+    while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= count):
+        time.sleep(0.02)
+
+
+def processes_of(out):
+    """The ids of the launcher, the ranks and the data workers of the run in `out`, which only this test knows."""
+    listing = subprocess.run(["ps", "-eww", "-o", "pid=,ppid=,args="], capture_output=True, text=True).stdout
+    found = [line.split() for line in listing.splitlines() if f"out_dir={out} " in line]
+    return {int(pid): int(parent) for pid, parent, *_ in found}
+
+
+def assert_no_process_is_left(out):
+    deadline = time.time() + 20
+    while processes_of(out) and time.time() < deadline:
+        time.sleep(0.2)
+    assert not processes_of(out)
 
 
 def rows(out):
@@ -212,6 +238,40 @@ def test_checkpoints_pass_between_layouts(recipe, tmp_path):
 
 
 @every_recipe
+def test_a_run_is_handed_from_fsdp_to_ddp_to_one_process(recipe, tmp_path):
+    launch(recipe, tmp_path, "strategy=fsdp", "stop_after=2", ranks=3)
+    launch(recipe, tmp_path, "strategy=ddp", "stop_after=4", ranks=2)
+    run(recipe, tmp_path)
+    assert_same_run(tmp_path, unbroken(recipe), 1e-5)
+
+
+@every_recipe_if_slow
+def test_spawned_workers_give_the_same_run(recipe, tmp_path):
+    launch(recipe, tmp_path, "workers=1", fault="torch.multiprocessing.set_start_method('spawn', force=True)")
+    assert_same_run(tmp_path, unbroken(recipe))
+
+
+@pytest.mark.slow
+@every_recipe
+@cases("strategy", ["hsdp", "ddp"])
+def test_two_nodes_of_two_ranks(recipe, strategy, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        options = ["--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"]
+    nodes = [torchrun(recipe, tmp_path, f"strategy={strategy}", ranks=2, options=options) for _ in range(2)]
+    output = "".join(node.communicate(timeout=300)[0] for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0] and "on 4 x cpu" in output, output
+    assert_same_run(tmp_path, unbroken(recipe), 1e-5)
+
+
+@every_recipe
+def test_evaluation_with_fewer_examples_than_ranks(recipe, tmp_path):
+    settings = [f"init_from={unbroken(recipe)}", "val_max_samples=2"]
+    output = launch(recipe, tmp_path, *settings, "mode=eval", "strategy=fsdp", ranks=3)
+    scores = json.loads(output.splitlines()[-1])
+    assert scores == pytest.approx(evaluation(recipe, tmp_path, *settings), abs=1e-3) and scores["val/samples"] == 2
+
+
+@every_recipe
 def test_bf16_stays_close_and_keeps_fp32_weights(recipe, tmp_path):
     run(recipe, tmp_path, "precision=bf16", "eval_every=6")
     ours, exact = np.array(curve(tmp_path)), np.array(curve(unbroken(recipe)))
@@ -247,26 +307,149 @@ def test_resume_is_exact_on_four_ddp_ranks(recipe, tmp_path):
 
 
 @every_recipe
-@cases("number, ranks", [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
-def test_a_signal_saves(recipe, number, ranks, tmp_path):
+@cases(
+    "number, ranks, to_all",
+    [
+        (signal.SIGTERM, 2, True),  # as Slurm sends it
+        (signal.SIGINT, 0, True),  # as a terminal does
+        pytest.param(signal.SIGTERM, 2, False, marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, 2, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_saves(recipe, number, ranks, to_all, tmp_path):
     settings = ["steps=100_000", "eval_every=0", "save_every=0", "workers=1"]
-    process, log = torchrun(recipe, tmp_path, *settings, ranks=ranks), tmp_path / "metrics.jsonl"
-    while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
-        time.sleep(0.05)
-    os.killpg(process.pid, number)  # as a terminal does: data workers get it too
+    wait_for_rows(tmp_path, 3, process := torchrun(recipe, tmp_path, *settings, ranks=ranks))
+    assert len(everyone := processes_of(tmp_path)) == 2 * max(ranks, 1) + bool(ranks)
+    for pid in everyone if to_all else [process.pid]:
+        os.kill(pid, number)
     output = process.communicate(timeout=60)[0]
     step = rows(tmp_path)[-1]["step"]
     assert f"stopped at step {step}" in output and (ranks or process.returncode == 0), output
+    assert_no_process_is_left(tmp_path)
     assert f"resuming at step {step}" in run(recipe, tmp_path, *settings, f"stop_after={step + 1}", "workers=0")
 
 
+# Python announces each file operation before it happens. Dying at the nth reaches every gap in a save or a cache build.
+KILL_AT_FILE_OPERATION = """
+def count(event, arguments, done=[0]):
+    changes = event in ("os.rename", "os.mkdir", "os.truncate", "os.rmdir", "open") and "{folder}" in str(arguments[0])
+    if changes and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)) and ".npz" not in str(arguments):
+        done[0] += 1
+        if done[0] == {nth}:
+            os.kill(os.getpid(), 9)
+sys.addaudithook(count)
+"""
+
+
 @every_recipe
-def test_a_damaged_checkpoint_falls_back(recipe, tmp_path):
-    run(recipe, tmp_path, "save_every=2", "stop_after=4")
-    shard = next(tmp_path.glob("checkpoints/step_00000004/*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-4] + b"junk")
-    assert "Falling back" in run(recipe, tmp_path)
+@cases("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_kill_9_at_random_moments(recipe, kills, tmp_path):
+    """Half of the kills come by the clock, and half at a random file operation. A run that finishes is checked, and the
+    next starts from nothing, caches included."""
+    rng, done, lap = np.random.default_rng(kills), 0, 0
+    while done < kills:
+        folder, lap = tmp_path / str(lap), lap + 1
+        settings = [folder / "run", f"cache_dir={folder / 'cache'}", "save_every=1", "keep_last=1"]
+        while done < kills:
+            fault = KILL_AT_FILE_OPERATION.format(folder=folder, nth=rng.integers(1, 50) if done % 2 == 0 else 0)
+            with started(recipe, *settings, fault=fault) as ((process,), log):
+                process.join(rng.uniform(0.1, 1.5) if done % 2 else 100)
+            assert process.exitcode in (0, -9), log.read_text()
+            if process.exitcode == 0:
+                break
+            done += 1
+        run(recipe, *settings)
+        assert_same_run(folder / "run", unbroken(recipe))
+
+
+@every_recipe_if_slow
+def test_a_killed_rank_resumes_under_max_restarts(recipe, tmp_path):
+    settings = ["steps=40", "save_every=2", "eval_every=0", "workers=1", "overwrite=true"]
+    options = ["--rdzv-endpoint=127.0.0.1:0", "--max-restarts=1"]
+    wait_for_rows(out := tmp_path / "a", 5, process := torchrun(recipe, out, *settings, ranks=2, options=options))
+    os.kill(max(pid for pid, parent in processes_of(out).items() if parent == process.pid), signal.SIGKILL)
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == 0 and "resuming at step" in output, output
+    assert_no_process_is_left(out)
+    launch(recipe, tmp_path / "b", *settings, ranks=2)
+    assert_same_run(out, tmp_path / "b")
+
+
+@every_recipe_if_slow
+def test_an_error_on_one_rank_ends_all_and_fails_the_wandb_run(recipe, tmp_path):
+    fault = """
+import wandb
+common.lr_factor = lambda run, step: 1 / (step - 2) ** 2 if common.RANK else 1
+finish = wandb.Run._finish
+wandb.Run._finish = lambda run, exit_code=None, **more: (print("wandb got", exit_code), finish(run, exit_code, **more))
+"""
+    output = launch(recipe, tmp_path, "wandb=offline", "eval_every=0", ranks=2, fault=fault, status=1)
+    assert "ZeroDivisionError" in output and "wandb got 1" in output and output.count("Traceback") == 1, output
+
+
+@every_recipe
+@cases("damage", ["overwritten", "truncated", "missing", "undescribed"])
+def test_a_damaged_checkpoint_falls_back(recipe, damage, tmp_path):
+    shutil.copytree(unbroken(recipe), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("final"))
+    shard = next(tmp_path.glob("checkpoints/step_00000006/*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"junk" * (damage != "truncated"))
+    if damage in ("missing", "undescribed"):
+        (shard if damage == "missing" else shard.with_name("config.json")).unlink()
+    assert re.search("step_00000006.*Falling back.*resuming at step 3", run(recipe, tmp_path), re.DOTALL)
     assert_same_run(tmp_path, unbroken(recipe))
+
+
+@every_recipe
+def test_a_full_disk_loses_nothing(recipe, tmp_path):
+    def with_room(size, *settings):
+        fault = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))"
+        output = launch(recipe, tmp_path, *settings, fault=fault, status=2)
+        assert len(re.findall("(?m)^error: ", output)) == 1 and "free space" in output and "Traceback" not in output, (
+            output
+        )
+
+    with_room(5000, f"cache_dir={tmp_path / 'cache'}")
+    run(recipe, tmp_path, f"cache_dir={tmp_path / 'cache'}", "stop_after=2")
+    with_room(next(tmp_path.glob("checkpoints/*/*.safetensors")).stat().st_size // 2, "keep_last=1")
+    assert "resuming at step 2" in run(recipe, tmp_path)
+    assert_same_run(tmp_path, unbroken(recipe))
+
+
+@every_recipe
+def test_a_non_finite_gradient_is_never_saved_or_evaluated(recipe, tmp_path):
+    clip, calls = torch.nn.utils.clip_grad_norm_, []
+
+    def poisoned(parameters, most):
+        calls.append(parameters := [p for p in parameters if p.grad is not None])
+        parameters[-1].grad.mul_(math.inf if len(calls) == 3 else 1)
+        return clip(parameters, most)
+
+    with mock.patch("torch.nn.utils.clip_grad_norm_", poisoned):
+        assert re.search("non-finite by step 3.*resume_from", refused(recipe, tmp_path, "save_every=2", "log_every=9"))
+    assert [folder.name for folder in common.checkpoints(tmp_path)] == ["step_00000002"]
+
+
+@every_recipe
+def test_two_runs_share_a_cache(recipe, tmp_path):
+    shared = f"cache_dir={tmp_path / 'cache'}"
+    with started(recipe, tmp_path / "a", shared) as ((other,), log):
+        output = launch(recipe, tmp_path / "b", shared)
+        other.join(100)
+    built = re.findall("preparing (.*)", output + log.read_text())
+    assert built and len(built) == len(set(built))
+    for name in "ab":
+        assert_same_run(tmp_path / name, unbroken(recipe))
+
+
+@every_recipe_if_slow
+def test_a_live_run_keeps_its_folder_and_a_dead_one_does_not(recipe, tmp_path):
+    settings = ["steps=100_000", "eval_every=0", "save_every=0", "log_every=100_000"]
+    with started(recipe, tmp_path, *settings) as ((process,), log):
+        while process.is_alive() and "step 1/" not in log.read_text():
+            time.sleep(0.05)
+        assert "another run is writing" in refused(recipe, tmp_path, "overwrite=true")
+        assert process.is_alive() and len(rows(tmp_path)) == 1
+    assert "stopped at step 1" in run(recipe, tmp_path, *settings, "stop_after=1")
 
 
 @every_recipe
@@ -374,10 +557,88 @@ def test_bad_input_gets_one_message(recipe, setting, words, tmp_path):
 
 
 @every_recipe
+@cases(
+    "content, words",
+    [
+        (None, "my données"),
+        (b"", "my données"),
+        (np.random.default_rng(0).bytes(5000), "my données"),
+        (b"{" * 10_000_001, "line of over 10,000,000 characters"),
+    ],
+    ids=["empty folder", "empty file", "binary file", "endless line"],
+)
+def test_a_file_that_is_no_data_gets_one_message(recipe, content, words, tmp_path):
+    path = tmp_path / "my données.jsonl"
+    path.mkdir() if content is None else path.write_bytes(content)
+    assert re.search(f"{words}.*; ", refused(recipe, tmp_path / "run", f"data={path}"))
+
+
+@every_recipe
+def test_other_weights_a_failed_download_and_a_missing_extra(recipe, tmp_path):
+    other = "masked_lm" if "masked_lm" not in recipe else "vla"
+    assert f"holds a {other} model" in refused(recipe, tmp_path, f"init_from={unbroken(other)}")
+    with mock.patch("huggingface_hub.snapshot_download", side_effect=ConnectionError("https://x?token=hf_secret")):
+        message = refused(recipe, tmp_path, "init_from=someone/model")
+    assert "download failed" in message and "hf_secret" not in message
+    with mock.patch.dict(sys.modules, huggingface_hub=None):
+        assert 'pip install -e ".[hub]"' in refused(recipe, tmp_path, "init_from=someone/model")
+
+
+@every_recipe
+@cases("where", ["settings", "data", "worker"])
+def test_bad_input_on_several_ranks_gets_one_message(recipe, where, tmp_path):
+    (tmp_path / "junk.jsonl").write_bytes(b"\xff\x00" * 99)
+    setting = {"settings": "strategy=fdsp", "data": f"data={tmp_path / 'junk.jsonl'}", "worker": "workers=1"}[where]
+    fault = """
+sample = common.Stream.sample
+common.Stream.sample = lambda self, place: common.check(place != 15, "a bad sample; mend it") or sample(self, place)
+"""
+    output = launch(recipe, tmp_path / "run", setting, "eval_every=0", ranks=2, fault=fault, status=2)
+    assert len(re.findall("(?m)^error: ", output)) == 1 and "Traceback" not in output, output
+    assert {"settings": "fdsp", "data": "junk.jsonl", "worker": "a bad sample"}[where] in output
+
+
+@every_recipe
+def test_a_strangers_checkpoint_runs_no_code_and_reads_nothing_outside(recipe, tmp_path):
+    source = shutil.copytree(unbroken(recipe) / "checkpoints/step_00000003", tmp_path / "theirs")
+    Path("theirs_sim.py").write_text("raise SystemExit('imported')")
+    (source / "pytorch_model.bin").write_text("cbuiltins\nexit\n(tR.")
+    info = common.read_json(source / "config.json")
+    info["nanorecipes"]["config"] |= {
+        "env": "theirs_sim:Sim",
+        "out_dir": str(tmp_path / "elsewhere"),
+        "wandb": "online",
+    }
+    common.write_json(source / "config.json", info)
+    run(recipe, tmp_path / "a", f"init_from={source}", "mode=eval")
+    run(recipe, tmp_path / "b", f"resume_from={source}", "eval_every=0", smoke=False)
+    resumed = common.read_json(tmp_path / "b/config.json")["config"]
+    assert resumed["wandb"] == "off" and not resumed.get("env")
+    assert "theirs_sim" not in sys.modules and not (tmp_path / "elsewhere").exists()
+    (tmp_path / "mine").write_text("private")
+    info["nanorecipes"]["files"]["../mine"] = common.checksum(tmp_path / "mine")
+    common.write_json(source / "config.json", info)
+    assert "../mine is missing" in refused(recipe, tmp_path / "c", f"init_from={source}")
+
+
+@every_recipe_if_slow
+def test_no_token_is_written_and_the_printed_command_is_quoted(recipe, tmp_path):
+    out, secret = tmp_path / "it's $(a) run", "0123456789abcdef" * 2 + "01234567"
+    fault = f"os.environ.update(HF_TOKEN='hf_{secret}', WANDB_API_KEY='{secret}')"
+    output = launch(recipe, out, "wandb=offline", "eval_every=0", fault=fault)
+    assert f"out_dir={out}" in shlex.split(next(line for line in output.splitlines() if line.startswith("  python")))
+    written = [path.read_bytes() for path in out.rglob("*") if path.is_file()]
+    assert not any(secret.encode() in content for content in [output.encode(), *written])
+    assert secret not in refused(recipe, out, f"wandb_args={ {'api_key': secret} }")
+
+
+@every_recipe_if_slow
 def test_bad_input_under_torchrun_gets_one_message(recipe, tmp_path):
     (tmp_path / "config.json").write_text('{"someone": "else"}')  # only rank 0 looks at it
     output = torchrun(recipe, tmp_path, ranks=2).communicate(timeout=100)[0]
-    assert output.count("error: ") == 1 and "another out_dir" in output and "common.py" not in output, output
+    assert len(re.findall("(?m)^error: ", output)) == 1 and "another out_dir" in output and "common.py" not in output, (
+        output
+    )
     assert re.search(r"exitcode\s*: 2", output)
 
 
@@ -465,9 +726,12 @@ def test_init_from_a_hub_name(tmp_path):
     assert "target='action' there" in refused("vla", unbroken("vla"), "mode=eval", "target=noise")
 
 
-def test_a_live_run_keeps_its_folder(tmp_path):
-    with filelock.FileLock(tmp_path / ".lock"):
-        assert "another run is writing" in refused("vla", tmp_path)
+def test_a_replaced_file_never_gets_a_stale_cache(tmp_path):
+    path = write_fasta(tmp_path / "a.fasta", ["MKT"])
+    before, stamp = proteins_in(path), path.stat().st_mtime_ns
+    time.sleep(0.05)  # a file system's clock is coarse
+    os.utime(write_fasta(path, ["MKV"]), ns=(stamp, stamp))
+    assert (before, proteins_in(path)) == (["MKT"], ["MKV"])
 
 
 def test_moved_data_resumes_and_changed_data_does_not(tmp_path):
@@ -759,6 +1023,30 @@ def test_lerobot_as_it_is_on_disk(version, tmp_path):
     assert "gone" in refused("vla", tmp_path / "run", f"data={tmp_path}", "cameras=['gone']")
 
 
+@cases("version", ["v2.1", "v3.0"])
+def test_lerobots_metadata_as_people_save_it(version, tmp_path):
+    clean, rng = frames_of(irregular_lerobot(tmp_path / "clean", version)).fingerprint, np.random.default_rng(0)
+    root = irregular_lerobot(tmp_path / "mes données", version)
+    texts = {path: path.read_text() for path in root.glob("meta/*.json*")}
+    for _ in range(5):
+        for path, text in texts.items():
+            if path.suffix == ".jsonl":
+                text = rng.choice(["", "My robot\n"]) + text.replace("_index", rng.choice(["_index", "_INDEX"]))
+            path.write_bytes(
+                (rng.choice(["", "\ufeff"]) + (text + "\n").replace("\n", rng.choice(["\r\n", "\n\n"]))).encode()
+            )
+        assert frames_of(root).fingerprint == clean
+    info = root / "meta/info.json"
+    for old, new, words in [
+        ('"fps"', '"FPS"', "info.json needs features, fps"),
+        ('{"codebase', 'Title\n{"codebase', "info.json .*line 1"),
+        ('"videos/', '"../clean/videos/', "outside itself"),
+        ('"data/', f'"{tmp_path}/clean/data/', "outside itself"),
+    ]:
+        info.write_text(texts[info].replace(old, new))
+        assert re.search(words, refused("vla", tmp_path / "run", f"data={root}"))
+
+
 def episode_folder(folder, count=3, size=2, **changes):
     """A robot whose action is its next state."""
     folder.mkdir(exist_ok=True)
@@ -790,10 +1078,12 @@ def test_an_episode_list_as_people_save_it(tmp_path):
         ({"action": np.full((12, 2), np.nan)}, None, r"line 1 \(0.npz\) has NaN"),
         ({"action": np.zeros((11, 2))}, None, "12 frames, 12 states and 11 actions"),
         ({"frames": np.zeros((12, 3, 48, 48), "u1")}, None, "height, width, 3"),
+        ({"frames": np.zeros((12, 1, 8193, 3), "u1")}, None, "8,192"),
         ({"state": None}, None, "set state_keys"),
         ({"action_mask": np.zeros((12, 2))}, None, "every action .* is masked"),
         ({}, ("1.npz", "junk"), "line 2"),
         ({}, ("episodes.jsonl", ""), "no rows"),
+        ({}, ("episodes.jsonl", '[\n{"task": "a", "frames": "0.npz"}\n]'), "one JSON list"),
         ({}, ("episodes.jsonl", '{"task": "a", "frames": "0.npz"}\n{"task": '), "line 2"),
         ({}, ("episodes.jsonl", '{"frames": "0.npz"}'), 'line 1 needs a "task"'),
         ({}, ("episodes.jsonl", '{"task": "a", "frames": "9.npz"}'), "9.npz does not exist"),
@@ -1522,6 +1812,8 @@ def test_speech_models_that_do_not_fit_are_refused(towers, tmp_path):
     assert "one <|audio|>" in refused("speech_lm", tmp_path, "prompt=<|audio|> or <|audio|>")
     base = shutil.copytree(towers / "qwen2", tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     assert "no chat template" in refused("speech_lm", tmp_path, f"llm={base}")
+    (base / "chat_template.jinja").write_text("{{ cycler.__init__.__globals__.os.getcwd() }}" + CHATML)
+    assert "SecurityError" in refused("speech_lm", tmp_path, f"llm={base}")
 
 
 # ----------------------------------------------------------------------------------------------------- speech_lm: data
@@ -1608,6 +1900,7 @@ def test_a_manifest_as_people_save_it(tmp_path):
         ({"audio_filepath": None, "file_name": "0.wav"}, "line 2 needs .*tools/convert.py speech"),
         ({"audio_filepath": "clips.jsonl"}, "cannot read .*clips.jsonl"),
         ({"audio_filepath": "nan.wav"}, "nan.wav .*NaN"),
+        ({"audio_filepath": "slow.wav"}, "slow.wav lasts over an hour"),
         ({"text": ["a"]}, "line 2: text must be text"),
         ({"offset": "1,5"}, "offset in .*line 2"),
         ({"duration": -1}, "line 2: duration must be"),
@@ -1615,6 +1908,7 @@ def test_a_manifest_as_people_save_it(tmp_path):
     ],
 )
 def test_a_bad_manifest_gets_one_message(record, words, tmp_path):
+    write_sound(tmp_path / "slow.wav", 36_001, rate=10)
     write_sound(tmp_path / "nan.wav", np.full(99, np.nan), subtype="FLOAT")
     path = manifest(tmp_path, [{"text": "a"}, {"text": "b"} | record])
     assert re.search(words, refused("speech_lm", tmp_path / "run", f"data={path}"))
@@ -1934,8 +2228,8 @@ def test_the_better_clip_of_a_pair_is_really_better(tmp_path):
 def test_labels_as_people_type_them_and_cameras_stay_together(tmp_path):
     labels = ["Successful", "OPTIMAL", None, " Sub-optimal", "Failed", "failure "]
     records = [{"quality_label": label, "episode": i // 2, "task": "lift\u00a0 it"} for i, label in enumerate(labels)]
-    data = episodes_in(attempts(tmp_path, records + [{"partial_success": "0", "episode": 0}]))
-    assert [e["level"] for e in data.rows] == [2, 2, 2, 1, 0, 0, 0] and data.rows[0]["task"] == "lift it"
+    data = episodes_in(attempts(tmp_path, records + [{"partial_success": x, "episode": 0} for x in ("0", math.nan)]))
+    assert [e["level"] for e in data.rows] == [2, 2, 2, 1, 0, 0, 0, 2] and data.rows[0]["task"] == "lift it"
     train, held_out = ({e["group"] for e in episodes_in(tmp_path, part).rows} for part in ("train", "held out"))
     assert (len(train), len(held_out)) == (2, 1) and not train & held_out
 
@@ -2208,6 +2502,25 @@ def test_every_layout_of_clouds_gives_the_same_frames(zarr_format, tmp_path):
 def test_a_bad_store_gets_one_message(changes, setting, words, tmp_path):
     store = write_store(tmp_path / "a.zarr", cloud_arrays() | changes)
     assert re.search(words, refused(POLICY, tmp_path / "run", f"data={store}", setting))
+
+
+@cases(
+    "zarr_format, changes",
+    [
+        (2, {"compressor": {"id": "pickle"}}),
+        (2, {"compressor": None, "filters": [{"id": "pickle"}], "dtype": "|O"}),
+        (3, {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "numcodecs.pickle"}]}),
+    ],
+)
+def test_a_pickled_array_is_never_opened(zarr_format, changes, tmp_path):
+    store = write_store(tmp_path / "a.zarr", cloud_arrays(), zarr_format=zarr_format)
+    described, chunk = (
+        store / "data/action" / name for name in [(".zarray", "0.0"), ("zarr.json", "c/0/0")][zarr_format - 2]
+    )
+    common.write_json(described, common.read_json(described) | changes)
+    chunk.write_text(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.")
+    assert re.search("cannot read.*[( '.]pickle'", refused(POLICY, tmp_path / "run", f"data={store}"))
+    assert not (tmp_path / "ran").exists()
 
 
 def test_windows_statistics_and_dropped_points(tmp_path, capsys):

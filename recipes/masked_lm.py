@@ -126,11 +126,11 @@ def read_table(path: Path, column: str) -> Iterator[tuple[str, dict[str, str]]]:
                 yield f"{path} row {number}", row
             return
         with open_text(path) as file:
-            lines = ((number, mark, line) for number, line in enumerate(file, 1) for mark in ",;\t|")
+            lines = ((number, mark, line) for number, line in enumerate(common.lines(file), 1) for mark in ",;\t|")
             splits = ((n, mark, [*map(heading, next(csv.reader([line], delimiter=mark)))]) for n, mark, line in lines)
             above, mark, header = next((found for found in splits if heading(column) in found[2]), (0, "", []))
             check(header, f"{path} has no column {column!r}; put a header line above the rows that names it")
-            for cells in (reader := csv.reader(file, delimiter=mark, skipinitialspace=True, strict=True)):
+            for cells in (reader := csv.reader(common.lines(file), delimiter=mark, skipinitialspace=True, strict=True)):
                 where = f"{path} line {above + reader.line_num}"
                 check(not "".join(cells[len(header) :]).strip(), f"{where} has more cells than the header; quote them")
                 if "".join(cells).strip():
@@ -146,7 +146,7 @@ def read_fasta(path: Path) -> Iterator[tuple[str, str, str]]:
     where, name = "", ""
     lines: list[str] = []
     with common.reading(path), open_text(path) as file:
-        for number, line in enumerate(map(str.strip, file), 1):
+        for number, line in enumerate(map(str.strip, common.lines(file)), 1):
             if line.startswith(">"):
                 if where:
                     yield where, name, "".join(lines)

@@ -142,7 +142,9 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
     """Each row with its place, for messages. Blank lines and a title above the rows are passed over."""
     started = False
     with common.reading(path), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(map(str.strip, file), 1):
+        for number, line in enumerate(map(str.strip, common.lines(file)), 1):
+            is_list = not started and re.match(r"\[\s*({|$)", line)
+            check(not is_list, f"{path} is one JSON list; it needs one object a line, without [ ] or commas between")
             started = started or "{" in line or line.endswith("}")
             if started and line:
                 with common.reading(f"{path} line {number} as one JSON object"):
@@ -179,7 +181,7 @@ def read_episode_folder(listing: Path, cfg: Config) -> Iterator[Episode]:
 
 
 def read_zarr(path: Path, cfg: Config) -> Iterator[Episode]:
-    """Formats 2 and 3. The episodes lie end to end in each array under data/."""
+    """Formats 2 and 3. The episodes lie end to end in each array under data/. zarr 3.1 refuses pickled arrays."""
     zarr = common.need("zarr", "data")
     root = zarr.open_group(path, mode="r")
     arrays = {key: x for key, x in root["data"].members(max_depth=None) if isinstance(x, zarr.Array)}
@@ -202,6 +204,7 @@ def preprocess(clouds: np.ndarray, cfg: Config, where: str, dropped: Counter[str
     check(
         not cfg.colour or clouds.shape[2] >= 6, f"{where} has no colours; name them in cloud_keys, or set colour=false"
     )
+    check(clouds.shape[1] <= 5_000_000, f"{where} has clouds of over 5 million points; thin them first")
     clouds = np.pad(clouds[..., : 6 if cfg.colour else 3], ((0, 0), (0, 0), (0, int(clouds.shape[2] == 2))))
     clouds = clouds.astype(np.float32)
     finite, (low, high) = np.isfinite(clouds).all(axis=2), cfg.crop or (-np.inf, np.inf)

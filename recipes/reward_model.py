@@ -27,6 +27,7 @@ import importlib
 import json
 import math
 import re
+import shlex
 import sys
 import zlib
 from collections import Counter, defaultdict
@@ -137,7 +138,9 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
     """Each row with its place, for messages. Blank lines and a title above the rows are passed over."""
     started = False
     with common.reading(path), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(map(str.strip, file), 1):
+        for number, line in enumerate(map(str.strip, common.lines(file)), 1):
+            is_list = not started and re.match(r"\[\s*({|$)", line)
+            check(not is_list, f"{path} is one JSON list; it needs one object a line, without [ ] or commas between")
             started = started or "{" in line or line.endswith("}")
             if started and line:
                 with common.reading(f"{path} line {number} as one JSON object"):
@@ -150,6 +153,7 @@ def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
     """The frames from `start` seconds on."""
     with common.reading(path), common.need("av", "data").open(str(path)) as video:
         stream = video.streams.video[0]
+        check(max(stream.width, stream.height) <= 8192, f"{path} has over 8,192 pixels a side; scale it down")
         stream.thread_type = "AUTO"
         if start:
             video.seek(int(start / stream.time_base), stream=stream)  # to the keyframe before
@@ -162,6 +166,8 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
     """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
     if image.shape[:2] == (size, size):
         return image
+    if not 0 < min(image.shape[:2]) <= max(image.shape[:2]) <= 8192:
+        raise UserError(f"the data has an image of {image.shape[:2]} pixels; scale it to from 1 to 8,192 a side")
     pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
     return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
 
@@ -185,13 +191,13 @@ def list_videos(name: str | Path) -> tuple[Path, list[Video]]:
     """An episode folder's list, and what it lists."""
     path, videos = Path(name).expanduser(), []
     listing = path if path.suffix.lower() in (".jsonl", ".json") else path / "episodes.jsonl"
-    cure = f"for LeRobot, Robometer's table or bare videos, run: python tools/convert.py episodes {path} NEW_FOLDER"
-    check(listing.is_file(), f"{listing} does not exist; {cure}")
+    convert = shlex.join(["python", "tools/convert.py", "episodes", str(path), "NEW_FOLDER"])
+    check(listing.is_file(), f"{listing} does not exist; for LeRobot, Robometer's table or bare videos, run: {convert}")
     for where, row in read_jsonl(listing):
         check(isinstance(row.get("task"), str) and row.get("frames"), f'{where} needs a "task" and its "frames"')
-        share = None if row.get("partial_success") == "" else row.get("partial_success")
         with common.reading(f"partial_success in {where} as a number"):
-            share = None if share is None else float(share)
+            share = row.get("partial_success")
+            share = None if str(share).lower() in ("none", "", "nan") else float(str(share))  # a table's blanks
         check(share is None or 0 <= share <= 1, f"{where}: partial_success must be from 0 to 1")
         implied = "successful" if share in (None, 1) else "suboptimal" if share else "failure"
         label = label_of(row.get("quality_label") or implied)

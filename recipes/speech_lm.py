@@ -28,6 +28,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 import unicodedata
 import wave
@@ -132,7 +133,9 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
     """Each row with its place, for messages. Blank lines and a title above the rows are passed over."""
     started = False
     with common.reading(path), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(map(str.strip, file), 1):
+        for number, line in enumerate(map(str.strip, common.lines(file)), 1):
+            is_list = not started and re.match(r"\[\s*({|$)", line)
+            check(not is_list, f"{path} is one JSON list; it needs one object a line, without [ ] or commas between")
             started = started or "{" in line or line.endswith("}")
             if started and line:
                 with common.reading(f"{path} line {number} as one JSON object"):
@@ -143,7 +146,7 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
 
 def read_manifest(path: Path) -> Iterator[tuple[str, Path, Json]]:
     """Each row's place, its audio file and its fields."""
-    convert = f"to make a manifest, run: python tools/convert.py speech {path} manifest.jsonl"
+    convert = f"to make a manifest, run: python tools/convert.py speech {shlex.quote(str(path))} manifest.jsonl"
     check(path.exists(), f"{path} does not exist; name a JSONL manifest")
     check(path.is_file() and path.suffix.lower() not in (".csv", ".tsv", ".parquet"), f"{path} is no JSONL; {convert}")
     for where, row in read_jsonl(path):
@@ -165,16 +168,25 @@ def read_manifest(path: Path) -> Iterator[tuple[str, Path, Json]]:
 
 def decode_audio(path: Path, offset: float, duration: float) -> tuple[np.ndarray, int]:
     """(samples, channels) from -1 to 1, and their rate. The standard library does plain WAV; libsndfile, the rest."""
+
+    def span(rate: int, total: int) -> tuple[int, int]:
+        start = min(round(offset * rate), total)
+        count = min(round(duration * rate) or total, total - start)
+        check(count <= 3600 * rate, f"{path} lasts over an hour; cut it up, with offset and duration in a manifest")
+        return start, count
+
     with suppress(wave.Error, EOFError, RuntimeError), wave.open(str(path)) as plain:
         channels, size, rate, total = plain.getparams()[:4]
-        if rate == RATE and size <= 4:
-            plain.setpos(min(round(offset * rate), total))
-            raw = np.frombuffer(plain.readframes(round(duration * rate) or total), np.uint8).reshape(-1, size)
+        if rate == RATE and size <= 4:  # a recorder that streams leaves too large a total in the header
+            start, count = span(rate, min(total, path.stat().st_size // (channels * size)))
+            plain.setpos(start)
+            raw = np.frombuffer(plain.readframes(count), np.uint8).reshape(-1, size)
             wide = np.pad(raw ^ 128 if size == 1 else raw, ((0, 0), (4 - size, 0)))  # only 8-bit PCM has no sign
             return wide.view("<i4").reshape(-1, channels).astype(np.float32) / 2**31, rate
     with common.need("soundfile", "data").SoundFile(path) as file:
-        file.seek(min(round(offset * file.samplerate), file.frames))
-        return file.read(round(duration * file.samplerate) or -1, "float32", always_2d=True), file.samplerate
+        start, count = span(file.samplerate, file.frames)
+        file.seek(start)
+        return file.read(count, "float32", always_2d=True), file.samplerate
 
 
 def to_pcm(samples: np.ndarray, rate: int) -> np.ndarray:

@@ -163,7 +163,9 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Json]]:
     """Each row with its place, for messages. Blank lines and a title above the rows are passed over."""
     started = False
     with common.reading(path), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(map(str.strip, file), 1):
+        for number, line in enumerate(map(str.strip, common.lines(file)), 1):
+            is_list = not started and re.match(r"\[\s*({|$)", line)
+            check(not is_list, f"{path} is one JSON list; it needs one object a line, without [ ] or commas between")
             started = started or "{" in line or line.endswith("}")
             if started and line:
                 with common.reading(f"{path} line {number} as one JSON object"):
@@ -176,6 +178,7 @@ def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
     """The frames from `start` seconds on."""
     with common.reading(path), common.need("av", "data").open(str(path)) as video:
         stream = video.streams.video[0]
+        check(max(stream.width, stream.height) <= 8192, f"{path} has over 8,192 pixels a side; scale it down")
         stream.thread_type = "AUTO"
         if start:
             video.seek(int(start / stream.time_base), stream=stream)  # to the keyframe before
@@ -255,8 +258,13 @@ def lerobot_lists(root: Path, info: Json) -> tuple[list[Json], list[Json]]:
 def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
     """LeRobot v2.0, v2.1 and v3.0. Totals, splits, timestamps and statistics are often stale, so none is used."""
     info = common.read_json(root / "meta/info.json")
+    check({"features", "fps", "data_path"} <= set(info), f"{root}/meta/info.json needs features, fps and data_path")
     features, (rows, tasks) = info["features"], lerobot_lists(root, info)
     texts = {task["task_index"]: task.get("task", task.get("__index_level_0__")) for task in tasks}
+
+    def inside(name: str) -> Path:
+        check(not (Path(name).anchor or ".." in Path(name).parts), f"{root} names {name}, outside itself; mend that")
+        return root / name
 
     def find(row: Json, key: str = "") -> Path:
         """An episode's data file, or a camera's video. Datasets differ in what their templates call the fields."""
@@ -264,7 +272,7 @@ def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
         values = {part: row.get(f"videos/{key}/{part}_index", row[f"{part}_index"]) for part in ("chunk", "file")}
         values["episode"] = row["episode_index"]
         fields = re.findall(r"{(\w+)", template)
-        return root / template.format(**{f: next((v for k, v in values.items() if k in f), key) for f in fields})
+        return inside(template.format(**{f: next((v for k, v in values.items() if k in f), key) for f in fields}))
 
     def family(key: str) -> list[str]:
         return [key] if key in features else [k for k in features if k.startswith(key + ".")]
@@ -293,7 +301,7 @@ def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
         frames: dict[str, Iterable[np.ndarray]] = {}
         for name, key in ((name, present[name]) for name in cameras):
             if features[key]["dtype"] == "image":
-                files = [io.BytesIO(c["bytes"]) if c["bytes"] else root / c["path"] for c in table[key].to_pylist()]
+                files = [io.BytesIO(c["bytes"]) if c["bytes"] else inside(c["path"]) for c in table[key].to_pylist()]
                 frames[name] = (np.array(common.need("PIL.Image", "data").open(file).convert("RGB")) for file in files)
             else:  # each camera has its own file, and its own offset in it
                 path = find(row, key)
@@ -318,6 +326,8 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
     """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
     if image.shape[:2] == (size, size):
         return image
+    if not 0 < min(image.shape[:2]) <= max(image.shape[:2]) <= 8192:
+        raise UserError(f"the data has an image of {image.shape[:2]} pixels; scale it to from 1 to 8,192 a side")
     pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
     return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
 

@@ -59,7 +59,7 @@ def audio_column(names: list[str]) -> str:
 
 def read_lines(path: Path) -> list[str]:
     with common.reading(path), path.open(encoding="utf-8-sig") as file:
-        return list(file)
+        return list(common.lines(file))
 
 
 def read_table(path: Path) -> Iterator[Json]:
@@ -127,8 +127,11 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
                 check(audio_column(list(record)), f"{table} has none of the columns {AUDIO_COLUMNS}; rename one")
                 audio = record[audio_column(list(record))]
                 name = ((audio["path"] if isinstance(audio, dict) else audio) or "").strip().replace("\\", "/")
+                embedded = isinstance(audio, dict) and audio["bytes"]  # parquet holds the file itself
+                outside = not embedded and (Path(name).anchor or ".." in Path(name).parts)
+                check(not outside, f"{table} names {name}, outside its dataset; use paths from the table's folder")
                 file = table.parent / name if (table.parent / name).is_file() else table.parent / "clips" / name
-                if isinstance(audio, dict) and audio["bytes"]:  # parquet holds the file itself
+                if embedded:
                     unpacked.mkdir(parents=True, exist_ok=True)
                     file = unpacked / f"{len(rows):07d}{Path(name).suffix or '.wav'}"
                     check(
@@ -174,6 +177,8 @@ def robometer_rows(tables: list[Path], output: Path) -> Iterator[Json]:
         ):
             row = {heading(key): value for key, value in row.items() if key != "lang_vector"}
             check(isinstance(row.get("frames"), str), f"{table} needs a column frames, with each video's path")
+            outside = Path(row["frames"]).anchor or ".." in Path(row["frames"]).parts
+            check(not outside, f"{table} names {row['frames']}, outside its dataset; use paths from the table's folder")
             places = (folder / row["frames"] for folder in table.resolve().parents[:3])  # tables often lie deeper
             video = next((file for file in places if file.is_file()), None)
             check(video, f"{table} names {row['frames']}, which is not beside it; download the videos too")
@@ -212,9 +217,11 @@ def embed(source: Path, output: Path, vision: str, text: str, frames: int) -> No
     with common.reading(f"the models {vision} and {text}"):
         processor, tokenizer = (
             transformers.BitImageProcessorPil.from_pretrained(vision),
-            transformers.AutoTokenizer.from_pretrained(text),
+            transformers.AutoTokenizer.from_pretrained(text, trust_remote_code=False),
         )
-        dino, minilm = (transformers.AutoModel.from_pretrained(name).to(device) for name in (vision, text))
+        dino, minilm = (
+            transformers.AutoModel.from_pretrained(name, trust_remote_code=False).to(device) for name in (vision, text)
+        )
     with new_folder(output) as draft:
         for number, video in enumerate(common.progress(videos, "embedding")):
             images, count = reward_model.some_frames(video, frames)
