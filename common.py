@@ -549,10 +549,18 @@ def read_rows(path: Path, key: str, rows: slice) -> Tensor:
         return file.get_slice(key)[rows]
 
 
+# Not model*: some repositories hold a second copy, such as model.fp32-00001-of-00002.safetensors.
+SAFETENSORS, BINS = ["model.safetensors", "model-*.safetensors"], ["pytorch_model.bin", "pytorch_model-*.bin"]
+
+
+def matching(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern))
+
+
 def read_weights(folder: Path) -> dict[str, Stored]:
     """The tensors of a public model, of final/, or of a checkpoint, whose keys are name@first_row."""
-    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    check(paths, f"{folder} has no model*.safetensors or pytorch_model*.bin; name a folder with a model's weights")
+    paths = matching(folder, SAFETENSORS) or matching(folder, BINS)
+    check(paths, f"{folder} has no model.safetensors or pytorch_model.bin; name a folder with a model's weights")
     weights: dict[str, Stored] = {}
     for path in paths:
         with reading(path):
@@ -576,7 +584,7 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str]:
     """A model's folder, downloaded if `name` is on the Hugging Face hub, and a revision that pins its weights."""
     folder = Path(name).expanduser()
     if folder.is_dir():  # no commit to pin: the end of each file stands for it
-        paths = sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
+        paths = matching(folder, SAFETENSORS + BINS)
         with reading(f"the weights in {folder}"):
             ends = [zlib.crc32(np.memmap(path, mode="r")[-(1 << 20) :].tobytes()) for path in paths]
         found = f"files-{stable_hash(ends):016x}"
@@ -590,9 +598,9 @@ def find_model(name: str, revision: str | None = None) -> tuple[Path, str]:
         need("huggingface_hub.utils", "hub").disable_progress_bars()
     download = partial(hub.snapshot_download, name, revision=revision, ignore_patterns="*/*")
     try:
-        folder = Path(download(allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
-        if not any(folder.glob("model*.safetensors")):
-            download(allow_patterns="pytorch_model*.bin")
+        folder = Path(download(allow_patterns=["*.json", "*.jinja", *SAFETENSORS]))
+        if not matching(folder, SAFETENSORS):
+            download(allow_patterns=BINS)
     except Exception as error:
         raise UserError(
             f"{name} is no folder, and its download failed ({type(error).__name__}). Check the name and the network; "

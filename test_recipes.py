@@ -748,6 +748,7 @@ def test_public_weights_in_shards_and_as_bin(tmp_path):
         (tmp_path / suffix).mkdir()
         for number, key in enumerate(tensors, 1):
             save({key: tensors[key]}, tmp_path / suffix / f"{name}-0000{number}-of-00002.{suffix}")
+        save(tensors, tmp_path / suffix / f"{name}.fp32-00001-of-00001.{suffix}")  # as whisper-large-v3 has
         torch.testing.assert_close(weights(tmp_path / suffix), tensors)
     torch.save({"a": partial(print, "code")}, tmp_path / "pytorch_model.bin")
     with pytest.raises(common.UserError, match="pytorch_model.bin"):
@@ -1864,7 +1865,7 @@ def test_other_sound_is_resampled(name, rate, tmp_path):
 def test_real_audio_forms():
     folder = real_data("speech_lm/audio_forms")
     for name, form in common.read_json(folder / "expected.json").items():
-        x, rate = speech_lm.decode_audio(folder / name, 0, 0)
+        x, rate = speech_lm.decode_audio(folder / name, 0, None)
         assert (rate, *x.shape) == (form["sample_rate"], form["frames"], form["channels"]), name
         assert [x.min(), x.max(), (x**2).mean() ** 0.5] == pytest.approx(
             [form[k] for k in ("min", "max", "rms")], abs=1e-4
@@ -1879,9 +1880,11 @@ def test_a_manifest_as_people_save_it(tmp_path):
     path = manifest(tmp_path / "mes données", [{}] * 3, "clips.json")
     for _ in range(20):
         audio, text = (str(rng.choice(names)) for names in (["audio", "Audio_Filepath"], ["text", "TEXT "]))
-        extra = [{}, {"offset": "0", "duration": None}, {"duration": 9.5, "prompt": "", "response": None}][
-            rng.integers(3)
-        ]
+        extra = [
+            {},
+            {"offset": "0", "duration": None},
+            {"duration": 9.5, "prompt": "", "response": None, "offset": ""},
+        ][rng.integers(3)]
         records = [{audio: f"{i}.wav", text: value} | extra for i, value in enumerate([7, texts[1], " a\u00a0 b"])]
         lines = [
             rng.choice(["", "Recordings, May"]),
@@ -1917,13 +1920,35 @@ def test_a_bad_manifest_gets_one_message(record, words, tmp_path):
 def test_unusable_clips_are_counted_and_speakers_stay_on_one_side(tmp_path):
     write_sound(tmp_path / "long.wav", 61 * 16_000)
     odd = [{"text": " "}, {"text": "a", "offset": 9}, {"text": "a", "audio_filepath": "long.wav"}, {"response": "b"}]
+    (tmp_path / "nothing.mp3").touch()
+    odd += [{"text": "a", "audio_filepath": "nothing.mp3"}, {"text": "a", "duration": 0}, {"text": "a", "response": ""}]
     path = manifest(tmp_path, odd + [{"text": str(i % 8), "speaker": i % 8} for i in range(40)])
     output = run("speech_lm", tmp_path / "run", f"data={path}", "eval_every=6")
-    assert "skipped 3 of 44 clips: 1 (no sound), 1 (over max_seconds), 1 (no text or response)" in output
+    assert "skipped 6 of 47 clips: 3 (no sound), 1 (over max_seconds), 2 (no text or response)" in output
     parts = [clips_in(path, part, kl=True) for part in ("train", "held out")]
     train, held_out = ([clips.row(i)["text"] for i in range(len(clips))] for clips in parts)
     assert (len(train), len(held_out)) == (35, 5) and not set(train) & set(held_out)
     assert "tools/convert.py speech" in refused("speech_lm", tmp_path / "other", f"data={tmp_path}")
+
+
+def test_the_held_out_clips_are_few_and_the_same_however_a_path_is_spelt(tmp_path):
+    for sizes, expected in [
+        ([190, 10], 10),
+        ([10, 190], 10),
+        ([100, 100], 10),
+        ([1] * 20_000, 500),
+        ([1, 1], 1),
+        ([1], 0),
+    ]:
+        assert speech_lm.held_out(np.repeat(np.arange(len(sizes)), sizes)).sum() == expected
+    near = manifest(tmp_path, [{"text": str(i)} for i in range(60)])
+    write_jsonl(
+        far := tmp_path / "far.jsonl",
+        [row | {"audio_filepath": str(file)} for _, file, row in speech_lm.read_manifest(near)],
+    )
+    assert clips_in(near, "held out").rows.tolist() == clips_in(far, "held out").rows.tolist()
+    chat = clips_in(near).chat
+    assert chat.hearing("", noise(160_000))["room"] > len(chat.labels("ten seconds of fast speech " * 9)["labels"])
 
 
 def converted(source, *options):
@@ -1958,7 +1983,15 @@ def test_speech_layouts_convert(tmp_path, capsys):
     audio = [{"bytes": (file.parent / f"7-1-{i}.flac").read_bytes(), "path": "same.flac"} for i in range(2)]
     write_table(tmp_path / "pq/data/train-0.parquet", {"audio": audio, "text": ["x", "y"], "sentence": texts})
     assert converted(tmp_path / "pq", "--text", "sentence") == expected
-    for source, output, words in (("pq", "x", "--text"), ("cv", "x", "dev.tsv"), ("lj", "made/0.jsonl", "exists")):
+    (tmp_path / "hf/parts.csv").write_text("audio_filepath,offset,duration,text\na b/0.wav,0.2,,x\na b/0.wav,0,0.1,y\n")
+    assert converted(tmp_path / "hf/parts.csv") == [(800, "x"), (1600, "y")]
+    write_table(tmp_path / "pq/data/validation-0.parquet", {"audio": audio, "text": texts})
+    for source, output, words in (
+        ("pq", "x", "each by itself"),
+        ("pq/data/train-0.parquet", "x", "--text"),
+        ("cv", "x", "dev.tsv"),
+        ("lj", "made/0.jsonl", "exists"),
+    ):
         assert convert.main(["speech", str(tmp_path / source), str(tmp_path / output)]) == 2
         assert words in capsys.readouterr().err
 

@@ -18,4 +18,5 @@ config = {
     "min_lr_ratio": 0.1,
     "workers": 4,
     "val_max_samples": 256,
+    "max_new_tokens": 512,  # some scripts take a token a letter
 }

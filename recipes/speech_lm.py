@@ -93,7 +93,7 @@ config = {
     # Evaluation and use
     "eval_every": 1000,  # steps between evaluations, which also run first and last; 0: none
     "best_metric": {"val/wer": "min"},  # what keep_best goes by
-    "max_new_tokens": 0,  # the longest reply; 0: 16 tokens, and two more for each of the clip's or transcript's
+    "max_new_tokens": 0,  # the longest reply; 0: enough for a transcript, and in prediction 256 tokens more
     "bleu": "",  # for translation, the language of the replies, such as de or zh: adds val/bleu
     "predict": "replies",  # replies (to clips), or responses: copy a manifest, with the LLM's reply to each transcript
     **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
@@ -150,7 +150,7 @@ def read_manifest(path: Path) -> Iterator[tuple[str, Path, Json]]:
     check(path.exists(), f"{path} does not exist; name a JSONL manifest")
     check(path.is_file() and path.suffix.lower() not in (".csv", ".tsv", ".parquet"), f"{path} is no JSONL; {convert}")
     for where, row in read_jsonl(path):
-        row = {key: value for key, value in row.items() if value is not None}
+        row = {key: value for key, value in row.items() if value is not None and (value != "" or key == "response")}
         name = row.get("audio_filepath") or row.get("audio")
         check(isinstance(name, str), f'{where} needs "audio_filepath"; for another layout, {convert}')
         file = path.parent / str(name).replace("\\", "/")
@@ -160,18 +160,18 @@ def read_manifest(path: Path) -> Iterator[tuple[str, Path, Json]]:
             row[key] = " ".join(str(row[key]).split()) if key == "text" else str(row[key]).strip()
         for key in row.keys() & {"offset", "duration"}:
             with common.reading(f"the {key} in {where} as seconds"):
-                row[key] = float(row[key] or 0)
+                row[key] = float(row[key])
             check(0 <= row[key] < math.inf, f"{where}: {key} must be seconds, 0 or more")
         check(row.get("prompt", "").count(MARKER) < 2, f"{where} has one clip, so its prompt can have one {MARKER}")
         yield where, file, row
 
 
-def decode_audio(path: Path, offset: float, duration: float) -> tuple[np.ndarray, int]:
+def decode_audio(path: Path, offset: float, duration: float | None) -> tuple[np.ndarray, int]:
     """(samples, channels) from -1 to 1, and their rate. The standard library does plain WAV; libsndfile, the rest."""
 
     def span(rate: int, total: int) -> tuple[int, int]:
         start = min(round(offset * rate), total)
-        count = min(round(duration * rate) or total, total - start)
+        count = min(total if duration is None else round(duration * rate), total - start)
         check(count <= 3600 * rate, f"{path} lasts over an hour; cut it up, with offset and duration in a manifest")
         return start, count
 
@@ -201,7 +201,7 @@ def to_pcm(samples: np.ndarray, rate: int) -> np.ndarray:
 
 def read_audio(path: Path, row: Json) -> np.ndarray:
     with common.reading(path):
-        return to_pcm(*decode_audio(path, row.get("offset", 0), row.get("duration", 0)))
+        return to_pcm(*decode_audio(path, row.get("offset", 0), row.get("duration")))
 
 
 def write_cache(manifest: Path, folder: Path) -> None:
@@ -212,12 +212,22 @@ def write_cache(manifest: Path, folder: Path) -> None:
         (folder / "index").open("wb") as index,
     ):
         for _, file, row in common.progress(read_manifest(manifest), "reading clips"):
-            pcm, name = read_audio(file, row), row.get("audio_filepath") or row["audio"]
-            texts = {key: row.get(key, "") for key in ("text", "prompt")}
-            record = json.dumps({"audio": name, **texts, "response": row.get("response") or texts["text"]}).encode()
-            group = common.stable_hash(str(row.get("speaker", name))) // 2
-            entry = [audio.tell(), pcm.nbytes, rows.tell(), len(record), group, bool(texts["text"])]
-            index.write(np.array([*entry, bool(texts["text"] or row.get("response"))], np.int64).tobytes())
+            pcm = read_audio(file, row) if file.stat().st_size else np.zeros(0, np.int16)
+            kept = {"audio": row.get("audio_filepath") or row["audio"], "prompt": row.get("prompt", "")}
+            kept |= {"text": row.get("text", ""), "response": row.get("response", row.get("text", ""))}
+            record = json.dumps(kept).encode()
+            # Not by its path: two manifests that spell it differently must hold out the same clips.
+            group = common.stable_hash(str(row.get("speaker", [file.name, file.stat().st_size]))) // 2
+            entry = [
+                audio.tell(),
+                pcm.nbytes,
+                rows.tell(),
+                len(record),
+                group,
+                len(kept["text"]),
+                len(kept["response"]),
+            ]
+            index.write(np.array(entry, np.int64).tobytes())
             audio.write(pcm.tobytes())
             rows.write(record)
 
@@ -312,6 +322,7 @@ class Chat:
             self.opening, self.closing = ids(opening), ids(closing)
             self.end = controls[render([("user", "?"), ("assistant", slot)], False)[1][1]]  # what closes a reply
         self.stops = [self.end, *llm["stops"]]
+        self.pace = 2 if llm["pretrained"] else 5  # the most tokens that are said in 160 ms: word pieces, or bytes
         self.around(cfg.prompt)
 
     def encode(self, text: str) -> list[int]:
@@ -324,18 +335,22 @@ class Chat:
         before, after = (prompt if MARKER in prompt else f"{prompt}\n{MARKER}").strip().split(MARKER)
         return self.left + before, after + self.right
 
+    def room(self, for_transcript: int) -> int:
+        """The longest reply. An untrained model never stops, so evaluation allows little more than a transcript."""
+        return self.cfg.max_new_tokens or for_transcript + 16 + 256 * (self.cfg.mode == "predict")
+
     def hearing(self, prompt: str, pcm: np.ndarray) -> Json:
         """The student's input. Each chunk of up to 30 s is encoded by itself, and gives its own audio tokens."""
         chunks = log_mel(pcm, self.sizes["mels"]).split(2 * self.sizes["positions"])
         count = sum(math.ceil(len(chunk) / (2 * self.cfg.stack)) for chunk in chunks)
         before, after = map(self.encode, self.around(prompt))
         ids = self.opening + before + [AUDIO] * count + after + self.closing
-        return {"chunks": chunks, "student": ids, "room": self.cfg.max_new_tokens or 16 + 2 * count}
+        return {"chunks": chunks, "student": ids, "room": self.room(self.pace * math.ceil(len(pcm) / (16 * HOP)))}
 
     def reading(self, prompt: str, text: str) -> Json:
         """The teacher's input."""
         ids = self.opening + self.encode(text.join(self.around(prompt))) + self.closing
-        return {"teacher": ids, "room": self.cfg.max_new_tokens or 16 + 2 * len(self.encode(text))}
+        return {"teacher": ids, "room": self.room(2 * len(self.encode(text)))}
 
     def labels(self, response: str) -> Json:
         return {"labels": [*self.encode(response), self.end][: self.cfg.max_reply_tokens or None]}
@@ -359,24 +374,33 @@ def mapped(path: Path) -> np.ndarray:
     return np.asarray(np.memmap(path, mode="r"))
 
 
+def held_out(groups: np.ndarray) -> np.ndarray:
+    """About a twentieth of the clips: whole speakers or files, in the order of their hashes, if any is small enough."""
+    names, sizes = np.unique(groups, return_counts=True)
+    small = sizes <= min(len(groups) / 5, 2000)
+    if not small.any():
+        return np.arange(len(groups)) % max(20, len(groups) // 500) == 1
+    before = sizes[small].cumsum() - sizes[small]
+    return np.isin(groups, names[small][before < min(len(groups) / 20, 500)])
+
+
 class Clips:
     """The usable clips of one manifest: all of them, or its training or its held-out part."""
 
     def __init__(self, name: str, chat: Chat, part: str, limit: int, kl: bool, demo_part: str = "train") -> None:
         self.chat, self.kl, self.folder = chat, kl, cache_of(name, chat.cfg, demo_part)
         self.fingerprint = (self.folder / "fingerprint").read_text()
-        _, size, _, _, groups, has_text, has_reply = self.index().T
+        _, size, _, _, groups, text_length, reply_length = self.index().T
         faults = {"no sound": size == 0, "over max_seconds": size > 2 * RATE * chat.cfg.max_seconds}
-        faults |= {"no text, which loss=kl needs": has_text == 0} if kl else {"no text or response": has_reply == 0}
+        faults["no text or response"] = reply_length == 0
+        faults["no text, which loss=kl needs"] = (text_length == 0) & (reply_length > 0) & kl
         skipped = ", ".join(f"{found.sum()} ({fault})" for fault, found in faults.items() if found.any())
         self.rows = np.flatnonzero(~np.any(list(faults.values()), axis=0))
         check(len(self.rows), f"{name} has no usable clip: {skipped}; mend the manifest, or that setting")
         if skipped and part != "held out":
             common.say(f"{name}: skipped {len(size) - len(self.rows)} of {len(size)} clips: {skipped}")
-        if part != "all":  # a speaker, or else a file, stays on one side, unless there is only one
-            groups = groups[self.rows] if np.ptp(groups[self.rows]) else self.rows
-            last = np.sort(groups)[min(len(groups) // 20, 500)]
-            self.rows = self.rows[((groups <= last) & (groups < groups.max())) == (part == "held out")]
+        if part != "all":
+            self.rows = self.rows[held_out(groups[self.rows]) == (part == "held out")]
         self.rows = self.rows[: limit or None]
 
     def __len__(self) -> int:
@@ -928,7 +952,7 @@ class Listener:
         """From final/, a run folder or a hub name. `settings` are keys such as system and max_new_tokens."""
         saved = common.open_saved(path, KEYS.method)
         settings = {key: common.parse_value(key, value, config, KEYS.rules) for key, value in settings.items()}
-        cfg = Config(**config | saved.config | settings)
+        cfg = Config(**config | saved.config | settings | {"mode": "predict"})
         with torch.device("meta"):
             self.model = Model(cfg, saved.assets)
         common.fill(self.model, torch.device(device), saved, public_weights(self.model, cfg, saved.assets))

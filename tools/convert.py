@@ -9,6 +9,7 @@ python tools/convert.py embed drawer drawer_embedded
 import argparse
 import csv
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -43,7 +44,7 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 # -------------------------------------------------------------------------------------------------------------- speech
 
-AUDIO_COLUMNS = ("file_name", "audio", "path", "source")  # audio folder, parquet, Common Voice, SLAM-LLM
+AUDIO_COLUMNS = ("audio_filepath", "file_name", "audio", "path", "source")
 TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text", "target")
 
 
@@ -105,8 +106,9 @@ def speech_tables(source: Path) -> list[Path]:
         return [source]
     for pattern in ("metadata.*", "*/metadata.*", "**/*.trans.txt", "**/*.parquet"):
         if found := sorted(source.glob(pattern)):
-            splits = {split for split in ("train", "test") for f in found if split in str(f.relative_to(source))}
-            check(len(splits) < 2, f"{source} holds a training and a test split; convert each by itself")
+            named = " ".join(file.relative_to(source).as_posix().lower() for file in found)
+            splits = set(re.findall(r"(?<![a-z])(train|test|dev|val|valid|validation)(?![a-z])", named))
+            check(len(splits) < 2, f"{source} holds the splits {sorted(splits)}; convert each by itself")
             return found
     tables = [path.name for path in sorted(source.glob("*.tsv"))]
     check(not tables, f"{source} looks like Common Voice; name one of its tables: {', '.join(tables)}")
@@ -144,9 +146,11 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
                     continue
                 row = {"audio_filepath": relative(file, output.parent)}
                 row["text"] = " ".join(str("" if record[texts[0]] is None else record[texts[0]]).split())
-                speakers = [str(record[key]) for key in ("speaker", "speaker_id", "client_id") if record.get(key)]
-                row |= {"speaker": speakers[0]} if speakers else {}
-                rows.append(row | ({"response": record[heading(response)]} if response else {}))
+                for key in ("client_id", "speaker_id", "speaker", "offset", "duration", "prompt", "response"):
+                    row |= (
+                        {"speaker" if "_id" in key else key: record[key]} if record.get(key) not in (None, "") else {}
+                    )
+                rows.append(row | ({"response": record[heading(response)] or ""} if response else {}))
     lost = f"; left out {len(missing)} whose audio is missing, such as {missing[0]!r}" if missing else ""
     check(rows, f"{source[0]} has no row with audio{lost}; keep the table beside its audio files")
     speech_lm.write_jsonl(output, rows)
