@@ -2176,6 +2176,9 @@ def test_a_quantised_layer_is_small_close_and_passes_gradients(smolvlm, bits, to
     assert all(0 < (a - b).norm() / b.norm() < tolerance for a, b in zip(ours, theirs, strict=True))
     stored = [getattr(small.weight, name) for name in small.weight.__tensor_flatten__()[0]]
     assert sum(tensor.nbytes for tensor in stored) < share * exact.weight.nbytes
+    with torch.autocast("cpu", torch.bfloat16):
+        y = small(x.bfloat16()) + small(x)
+    assert (torch.autograd.grad(y.square().sum(), x)[0] / 4 - theirs[1]).norm() < tolerance * theirs[1].norm()
 
 
 def test_reward_losses():
@@ -2233,7 +2236,11 @@ def test_progress_targets(tmp_path):
     steps, levels = (episodes_in(folder, target=f"{form}_first_frame") for form in ("relative", "absolute"))
     for seed in range(20):
         ours, whole = (data.sample(0, np.random.default_rng(seed))["progress"] for data in (steps, levels))
-        assert (2 * ours - 1).cumsum() == pytest.approx(whole - whole[0], nan_ok=True)
+        perfect = mock.Mock(cfg=steps.cfg, heads=torch.nn.Linear(1, 1))
+        perfect.return_value = {"progress": torch.tensor(ours).logit()[None, :, None]}
+        perfect.return_value |= dict.fromkeys(["success", "preference"], torch.zeros(1))
+        (answer,) = reward_model.answers(perfect, [steps.question("lift", steps.whole(0))])
+        assert answer["progress"] == pytest.approx(whole, nan_ok=True)
 
 
 def test_the_better_clip_of_a_pair_is_really_better(tmp_path):
@@ -2278,6 +2285,7 @@ def test_labels_as_people_type_them_and_cameras_stay_together(tmp_path):
         ({"quality_label": "failure"}, "seed=0", "no successful episode"),
         ({}, ROOT / "configs/reward_model_rewind.py", "tools/convert.py embed"),
         ({}, "best_metric={'val/voc': 'max'}", "not VOC"),
+        ({}, "best_metric={'voc': 'max'}", "not VOC"),
         ({}, "pairs={'rewound': 1}", "weights for some of"),
         ({}, "quantize=4", "needs lora_rank"),
     ],
@@ -2516,6 +2524,8 @@ def test_every_layout_of_clouds_gives_the_same_frames(zarr_format, tmp_path):
     assert (expected.array("state") == state).all() and expected.bounds.tolist() == [0, 10, 20, 30]
     for name, layout, keys in (("dp3", arrays, {}), ("ppt", ppt, {}), ("named", own, named)):
         store = write_store(tmp_path / f"{name} é.zarr", layout, zarr_format=zarr_format)
+        (store / "data/img").mkdir()
+        (store / "data/img" / [".zarray", "zarr.json"][zarr_format - 2]).write_text('{"codec": "one that we lack"}')
         assert clouds_in(f"{store}/", colour=True, **keys).fingerprint == expected.fingerprint
 
 
@@ -2528,6 +2538,7 @@ def test_every_layout_of_clouds_gives_the_same_frames(zarr_format, tmp_path):
         ({"point_cloud": np.full((30, 4, 3), np.nan)}, "seed=0", "episode 0 has a cloud without one finite point"),
         ({"point_cloud": np.zeros((30, 4, 3))}, "colour=true", "has no colours"),
         ({"point_cloud": np.zeros((30, 12))}, "seed=0", "must be .points, 3 or 6."),
+        ({"point_cloud": np.zeros((30, 3, 64))}, "seed=0", "must be .points, 3 or 6."),
         ({"action": np.full((30, 2), np.inf)}, "seed=0", "episode 0 has NaN or inf"),
         ({"state": np.zeros((29, 2))}, "seed=0", "episode_ends"),
     ],
@@ -2637,10 +2648,13 @@ def test_domains_share_a_trunk_under_any_layout_and_one_can_be_added(tmp_path):
         assert_same_run(tmp_path / strategy, one, 1e-5)
     assert list(common.open_saved(one, POLICY).assets["domains"]) == ["arm", "hand"]
 
-    run(POLICY, more := tmp_path / "more", f"init_from={one}", f"data={new}", "freeze_trunk=true")
+    run(POLICY, more := tmp_path / "more", f"init_from={one}", f"data={new}", "freeze_trunk=true", "points=3")
     before, after = weights(one / "final"), weights(more / "final")
     assert all(torch.equal(after[name], x) for name, x in before.items()) and len(after) > len(before)
-    assert evaluation(POLICY, more, *settings) == evaluation(POLICY, one)
+    assert evaluation(POLICY, more, *settings, smoke=False) == evaluation(POLICY, one, "val_max_samples=0", smoke=False)
+    assert "which of the domains" in refused(POLICY, one, "mode=eval", f"val_data={arm2}", "domains={}")
+    twin = str(shutil.copytree(arm, tmp_path / "other/arm.zarr"))
+    assert "have one name" in refused(POLICY, tmp_path / "x", f"data={ {arm: 1, twin: 1} }")
     np.savez(seen := tmp_path / "seen.npz", point_cloud=np.ones((999, 3)), state=np.ones(5))
     run(POLICY, more, "mode=predict", f"input={seen}", "domain=hand")
     assert np.load(more / "seen_actions.npz")["actions"].shape == (12, 4)

@@ -49,7 +49,7 @@ class MetaWorld:
         env.__dict__.pop("sawyer_observation_space", None)
         if wide:
             box = env._random_reset_space
-            box.low[0], box.high[0] = min(box.low[0], -0.25), max(box.high[0], 0.25)
+            box.low[::3], box.high[::3] = box.low[::3].clip(max=-0.25), box.high[::3].clip(min=0.25)  # each x
         self.rays = ray_directions()
 
     def reset(self, *, seed: int) -> tuple[dict[str, Any], dict[str, Any]]:

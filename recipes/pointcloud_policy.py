@@ -98,7 +98,7 @@ config = {
     "execute": 2,  # actions of a chunk that are carried out before the next is sampled
     "env": "",  # module:factory of a simulator for closed-loop scores; data=demo brings its own
     "eval_scenes": 100,  # new layouts, each run with its own cloud, with another's, and by blind replay
-    "domain": "",  # which domain env, input or an unnamed val_data belongs to; by default the first that was trained
+    "domain": "",  # which domain env, input or an unnamed val_data belongs to; needed only where several were trained
     **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
 }
 NAMES: common.Rule = (lambda v: all(type(name) is str for name in v), "a list of names")
@@ -182,10 +182,11 @@ def read_episode_folder(listing: Path, cfg: Config) -> Iterator[Episode]:
 
 def read_zarr(path: Path, cfg: Config) -> Iterator[Episode]:
     """Formats 2 and 3. The episodes lie end to end in each array under data/. zarr 3.1 refuses pickled arrays."""
-    zarr = common.need("zarr", "data")
-    root = zarr.open_group(path, mode="r")
-    arrays = {key: x for key, x in root["data"].members(max_depth=None) if isinstance(x, zarr.Array)}
-    chosen, ends = choose(arrays, cfg, path), [0, *root["meta/episode_ends"][:].tolist()]
+    root, data = common.need("zarr", "data").open_group(path, mode="r"), path / "data"
+    names = [file.parent.relative_to(data).as_posix() for name in (".zarray", "zarr.json") for file in data.rglob(name)]
+    keys = choose({name: f"data/{name}" for name in names}, cfg, path)  # the others may need codecs that we lack
+    chosen = {part: [root[key] for key in found] for part, found in keys.items()}
+    ends = [0, *root["meta/episode_ends"][:].tolist()]
     rows = {x.shape[0] for found in chosen.values() for x in found}
     check(rows == {ends[-1]} and ends == sorted(ends), f"{path}: episode_ends must rise to the arrays' length, {rows}")
     for i, (start, end) in enumerate(pairwise(ends)):
@@ -199,7 +200,8 @@ def preprocess(clouds: np.ndarray, cfg: Config, where: str, dropped: Counter[str
     keeps some points. A cloud with fewer than P repeats one, which a maximum over the points does not notice.
     """
     check(
-        clouds.ndim == 3 and clouds.shape[2] > 1, f"{where}: a cloud must be (points, 3 or 6), not {clouds.shape[1:]}"
+        clouds.ndim == 3 and 2 <= clouds.shape[2] <= 16,
+        f"{where}: a cloud must be (points, 3 or 6), not {clouds.shape[1:]}",
     )
     check(
         not cfg.colour or clouds.shape[2] >= 6, f"{where} has no colours; name them in cloud_keys, or set colour=false"
@@ -309,8 +311,9 @@ def past_rows(cfg: Config) -> int:
 class Domain:
     """Brings one domain's numbers to -1..1, and builds the model's input. `info` is what final/ stores of it."""
 
-    def __init__(self, name: str, info: Json, cfg: Config) -> None:
-        self.name, self.info, self.cfg, self.middle, self.radius = name, info, cfg, {}, {}
+    def __init__(self, name: str, info: Json, cfg: Config, **own_settings: Any) -> None:
+        self.name, self.info, self.middle, self.radius = name, info, {}, {}
+        self.cfg = Config(**vars(cfg) | own_settings)
         for key, (low, high) in ((key, np.array(span, np.float32)) for key, span in info["spans"].items()):
             self.middle[key], self.radius[key] = (low + high) / 2, np.where(high - low < 1e-4, 1, (high - low) / 2)
 
@@ -411,18 +414,26 @@ def collate(samples: list[Json]) -> Batch:
     return {"domains": parts, "counts": {"action": sum(sample["noise"].size for sample in samples)}}
 
 
+def given_domain(source: str, cfg: Config) -> str:
+    given = {Path(path).expanduser().resolve(): name for path, name in cfg.domains.items()}
+    return given.get(Path(source).expanduser().resolve(), "")
+
+
 def domain_of(source: str, cfg: Config) -> str:
-    named = {Path(path): name for path, name in cfg.domains.items()}.get(Path(source))
     folder = Path(source).resolve().parent if source.endswith(".jsonl") else Path(source).resolve()
-    return re.sub(r"[^\w-]", "_", named or folder.name.removeprefix(META_WORLD).removesuffix(".zarr"))
+    return re.sub(
+        r"[^\w-]", "_", given_domain(source, cfg) or folder.name.removeprefix(META_WORLD).removesuffix(".zarr")
+    )
 
 
 def pick_domain(cfg: Config, assets: Json, *guesses: str) -> Domain:
-    """The first of these names that the weights know, or else cfg.domain."""
-    known = assets["domains"]
-    name = next((guess for guess in guesses if guess in known), cfg.domain or assets["trained"][0])
-    check(name in known, f"domain={name} must be one of {list(known)}")
-    return Domain(name, known[name], cfg)
+    """The first of these names that the weights know; or else cfg.domain, or the only one that was last trained."""
+    known, trained = assets["domains"], assets["trained"]
+    name = next((guess for guess in guesses if guess in known), cfg.domain or trained[0] * (len(set(trained)) == 1))
+    check(
+        name in known, f"which of the domains {list(known)} is meant? Set domain=, or name it in domains= or val_data"
+    )
+    return Domain(name, known[name], cfg, **{} if name in trained else known[name]["settings"])
 
 
 def attach(frames: Frames, domain: Domain) -> Frames:
@@ -444,22 +455,28 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Fra
     train_sets = [Frames(s, cfg, "train" if s in split else "all", cfg.max_samples) for s in sources if training]
     if training and not (run.own and len(sources) == len(assets["trained"])):  # a store that was moved keeps its domain
         assets["trained"] = [domain_of(source, cfg) for source in sources]
+        unnamed = [domain_of(source, cfg) for source in sources if not given_domain(source, cfg)]
+        check(len(set(unnamed)) == len(unnamed), f"two folders in {sources} have one name; name theirs in domains=")
     for frames, name in zip(train_sets, assets["trained"], strict=False):
+        common.say(f"{frames.source}: {'known' if name in assets['domains'] else 'new'} domain {name}")
         if name not in assets["domains"]:  # one that the weights know keeps its statistics
             own = [
                 f for f, n in zip(train_sets, assets["trained"], strict=True) if n == name and f.shapes == frames.shapes
             ]
             assets["domains"][name] = measure_domain(own)
+        # For later runs, which may crop and sample otherwise for the domains that they add.
+        own_keys = ("cloud_keys", "state_keys", "action_keys", "crop", "points")
+        assets["domains"][name]["settings"] = {key: getattr(cfg, key) for key in own_keys}
         attach(frames, pick_domain(cfg, assets, name))
 
     val_sets = {}
     for name, source in common.val_sources(cfg.val_data).items():
-        frames = Frames(source, cfg, "all", cfg.val_max_samples)
-        val_sets[name] = attach(frames, pick_domain(cfg, assets, name, domain_of(source, cfg)))
+        domain = pick_domain(cfg, assets, name, domain_of(source, cfg))
+        val_sets[name] = attach(Frames(source, domain.cfg, "all", cfg.val_max_samples), domain)
     for i, (name, source) in enumerate(zip(score_names(sources), sources, strict=True)):
         if source in split and (training or not cfg.env):  # to score in a simulator needs no data
             domain = pick_domain(cfg, assets, assets["trained"][i] if training else domain_of(source, cfg))
-            val_sets[name] = attach(Frames(source, cfg, "held out", cfg.val_max_samples), domain)
+            val_sets[name] = attach(Frames(source, domain.cfg, "held out", cfg.val_max_samples), domain)
     return train_sets, {name: frames for name, frames in val_sets.items() if len(frames)}, assets
 
 
@@ -667,7 +684,8 @@ class Model(nn.Module):
         """Normalised chunks (B, T, A) for a batch of one domain, from its noise by DDIM (Song et al. 2021)."""
         cfg, ((part, head, c),) = self.cfg, self.conditions(batch["domains"])
         x, steps = part["noise"], cfg.ddim_steps if cfg.head == "diffusion" else 1
-        times = [i * len(ALPHA_BAR) // steps for i in reversed(range(steps))]  # ten steps are 90, 80, ..., 0
+        # Ten steps are 90, 80, ..., 0. However few there are, the first must be one that pure noise looks like.
+        times = np.linspace(max(100 - 100 // steps, 80), 0, steps).round().astype(int).tolist()
         for t, (now, then) in zip(times, pairwise([*ALPHA_BAR[times], 1.0]), strict=True):
             guess = head(x, torch.full((len(x),), t, device=x.device), c, part["past"]).float()
             clean = ((x - (1 - now) ** 0.5 * guess) / now**0.5 if predicts_noise(cfg) else guess).clamp(-1, 1)
@@ -811,7 +829,8 @@ def rollouts(policy: "Policy", envs: list[Any], scenes: range, wrong: bool) -> l
                 e["shown"], _, *over, _ = e["twin"].step(action)
                 e["twin"] = None if any(over) else e["twin"]
             if terminated or truncated or info.get("success"):
-                e["success"] = bool(info.get("success"))
+                check("success" in info, f'the simulator must end an episode with info["success"], not {list(info)}')
+                e["success"] = bool(info["success"])
     return [{"scene": e["scene"], "success": e["success"], "film": e["film"] * (e["scene"] < 6)} for e in episodes]
 
 
@@ -893,7 +912,7 @@ class Policy:
     """
 
     def __init__(self, model: Model, domain: Domain) -> None:
-        self.model, self.domain, self.cfg = model, domain, model.cfg
+        self.model, self.domain, self.cfg = model, domain, domain.cfg
         self.reset()
 
     @classmethod
@@ -957,7 +976,7 @@ def predict(model: Model, assets: Json, run: common.Run) -> None:
         arrays = {"actions": plan([policy])[0]}
     else:
         domain = pick_domain(cfg, assets, cfg.domain or domain_of(cfg.input, cfg))
-        frames = attach(Frames(cfg.input, cfg, "all", cfg.max_samples), domain)
+        frames = attach(Frames(cfg.input, domain.cfg, "all", cfg.max_samples), domain)
         mine: dict[int, np.ndarray] = {}
         for indices in common.eval_batches(run, len(frames), "predicting"):
             mine |= dict(zip(indices, chunks_for(model, frames, indices)[1], strict=True))

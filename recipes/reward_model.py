@@ -80,10 +80,10 @@ config = {
     "freeze_vision": False,  # never train the tower, and compute its features only once
     "caption_weight": 0.5,  # of a loss that guesses the instruction's words from each frame alone; 0: as published
     "dropout": 0.0,  # in the heads, and in ReWiND's transformer
-    "steps": 3200,  # optimizer steps
+    "steps": 4200,  # optimizer steps
     "epochs": 0.0,  # or passes over the episodes; the one set later wins
     "batch_size": 16,  # clips or pairs in one optimizer step, over all processes
-    "lr": 1.5e-3,  # peak rate
+    "lr": 2.5e-3,  # peak rate
     "min_lr_ratio": 0.02,  # where the schedule ends, as a share of the peak
     "warmup_steps": 0.03,  # steps, or below 1 a share of the run
     "schedule": "linear",  # cosine, linear or constant
@@ -92,7 +92,7 @@ config = {
     "grad_clip": 1.0,  # the largest gradient norm; 0: no clipping
     "seed": 0,  # for the weights, the sample order and the clips
     # Evaluation and use
-    "eval_every": 1600,  # steps between evaluations, which also run first and last; 0: none
+    "eval_every": 2100,  # steps between evaluations, which also run first and last; 0: none
     "best_metric": {"val/kendall_tau": "max"},  # what keep_best goes by; with no failures to rank, val/progress_mae
     "task": "",  # the instruction, for mode=predict on one video
     **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
@@ -117,7 +117,9 @@ KEYS = common.Keys(
         "quantize": (lambda v: v in (0, 4, 8), "0, 4 or 8"),
         "success_cutoff": (lambda v: all(0.5 <= x <= 1 for x in v.values()), "like {'droid': 0.95}, from 0.5 to 1"),
         "best_metric": (
-            lambda v: common.RULES["best_metric"][0](v) and not any("/voc" in name for name in v),
+            lambda v: (
+                common.RULES["best_metric"][0](v) and not any(name.split("/")[-1].startswith("voc") for name in v)
+            ),
             "like {'val/progress_mae': 'min'}, and not VOC, which a model that sees nothing can max out",
         ),
         "width": (lambda v: v > 0 and v % 16 == 0, "a multiple of 16"),
@@ -270,7 +272,8 @@ def write_cache(videos: list[Video], cfg: Config, folder: Path) -> None:
             changed = common.differences(index.setdefault("layout", layout), layout, layout)
             check(not changed, f"{video.where} is unlike the first episode ({changed}); embed them all alike")
             truth = read_arrays(video, "progress").get("progress")
-            check(truth is None or truth.shape == (count,), f"{video.where} must have one progress value a frame")
+            sound = truth is None or (truth.shape == (count,) and 0 <= truth.min() <= truth.max() <= 1)
+            check(sound, f"{video.where}: its progress array must have one value from 0 to 1 for each frame")
             file.write(np.stack(inputs).tobytes())
             index["sentences"].setdefault(row["task"], sentence.tolist())
             index["episodes"].append(
@@ -381,7 +384,7 @@ class Episodes:
             return np.where(known, e["quality"], np.nan), nothing
         cutoff, times = self.cfg.success_cutoff.get(e["data_source"], 1.0), clip.frames
         if use_truth and e["truth"]:  # a simulator's own progress takes the place of the clock
-            times = np.array(e["truth"])[times] * (e["length"] - 1)
+            cutoff, times = 1.0, np.array(e["truth"])[times] * (e["length"] - 1)
         progress = progress_of(times, e["length"], cutoff, self.cfg.target)
         return progress, np.where(progress >= cutoff, 1, np.where(progress < 0.5, 0, np.nan))
 
@@ -788,6 +791,7 @@ class Model(nn.Module):
             else:  # torchao's usual 8-bit type would keep a float copy for the backward pass
                 kind = common.need("torchao.prototype.quantized_training", "quant").Int8QuantizedTrainingLinearWeight
                 layer.weight = kind.from_float(weight)
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())  # its backward needs one dtype
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Logits: progress (B, T, K), success (B, T), preference (B,), and for training caption (C, T, words)."""
@@ -833,7 +837,7 @@ def public_weights(cfg: Config, assets: Json) -> dict[str, common.Stored]:
 def init_tensor(name: str, shape: torch.Size) -> Tensor:
     """A fresh value for a parameter that no checkpoint or public model provides."""
     fan_in = math.prod(shape[1:])
-    # The first two let a tower from scratch find things in minutes: its features change smoothly as an object moves.
+    # The first three let a tower from scratch find things in minutes: its features change smoothly as an object moves.
     if name.endswith("patch_embedding.weight"):
         corners = (3 * torch.randn(shape[0], 3, 2, 2) + 2 * torch.randn(shape[0], 3, 1, 1)) / math.sqrt(fan_in)
         return F.interpolate(corners, shape[2:], mode="bilinear", align_corners=True)
@@ -842,7 +846,10 @@ def init_tensor(name: str, shape: torch.Size) -> Tensor:
         places = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2)
         angles = (places[..., None] * torch.linspace(0.5, side, shape[1] // 4)).flatten(1)
         return 0.4 * torch.cat([angles.sin(), angles.cos()], dim=1)
-    if name.endswith(("bias", "lora_b")):
+    if name == "eyes.1.weight":  # mostly a sum over a token's patches, so what is learnt in one place holds in the next
+        alike = torch.randn(shape[0], shape[0] // 2).repeat(1, 2 * shape[1] // shape[0])
+        return (alike + 0.5 * torch.randn(shape)) / math.sqrt(fan_in)
+    if name.endswith(("bias", "lora_b")) or re.match(r"eyes.*out_proj", name):
         return torch.zeros(shape)
     if len(shape) == 1:
         return torch.ones(shape)
@@ -862,14 +869,14 @@ def cache_features(sets: list[Episodes], run: common.Run, assets: Json, base: di
     identity = [zlib.crc32(parameter.cpu().numpy().data) for parameter in tower.parameters()]
 
     def write(images: np.ndarray, folder: Path) -> None:
-        with (folder / "features").open("wb") as file, run.autocast():
+        with (folder / "features").open("wb") as file:  # in fp32, so that a CPU can prepare what a GPU reads
             for i in common.progress(range(0, len(images), 16), "running the frozen tower"):
                 file.write(
                     tower["eyes"](torch.tensor(images[i : i + 16], device=run.device)).float().cpu().numpy().data
                 )
 
     for data in sets:
-        settings = [data.fingerprint, identity, run.bf16]
+        settings = [data.fingerprint, identity]
         folder = common.cached(cfg, "features", [], settings, partial(write, mapped(*data.inputs)))
         data.inputs = (folder / "features", "float32", (arch.tokens, arch.width))
 
@@ -909,7 +916,8 @@ def answers(model: Model, questions: list[Json]) -> list[Json]:
     x = logits["progress"].cpu()
     progress = x[..., 0].sigmoid() if x.shape[-1] == 1 else (x.softmax(-1) * torch.linspace(0, 1, x.shape[-1])).sum(-1)
     if model.cfg.target == "relative_first_frame":
-        progress = (2 * progress - 1).cumsum(dim=1).clamp(0, 1)
+        levels = (2 * progress - 1).cumsum(dim=1)
+        progress = (levels - levels.min(dim=1, keepdim=True).values).clamp(max=1)  # from the earliest frame, as trained
     parts = (t.cpu().double().numpy() for t in (progress, logits["success"].sigmoid(), logits["preference"]))
     return [{"progress": p, "success": s, "preference": a} for p, s, a in zip(*parts, strict=True)]
 
