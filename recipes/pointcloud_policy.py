@@ -43,7 +43,7 @@ from torch import Tensor, nn
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
 import common
-from common import Batch, Config, Json, check
+from common import Batch, Config, Json, UserError, check
 
 config = {
     # Data
@@ -199,14 +199,10 @@ def preprocess(clouds: np.ndarray, cfg: Config, where: str, dropped: Counter[str
     Farthest-point sampling takes, each time, the point that is farthest from all those taken, so that a small object
     keeps some points. A cloud with fewer than P repeats one, which a maximum over the points does not notice.
     """
-    check(
-        clouds.ndim == 3 and 2 <= clouds.shape[2] <= 16,
-        f"{where}: a cloud must be (points, 3 or 6), not {clouds.shape[1:]}",
-    )
-    check(
-        not cfg.colour or clouds.shape[2] >= 6, f"{where} has no colours; name them in cloud_keys, or set colour=false"
-    )
-    check(clouds.shape[1] <= 5_000_000, f"{where} has clouds of over 5 million points; thin them first")
+    shape = clouds.shape[1:]
+    check(len(shape) == 2 and 2 <= shape[1] <= 16, f"{where}: a cloud must be (points, 3 or 6), not {shape}")
+    check(not cfg.colour or shape[1] >= 6, f"{where} has no colours; name them in cloud_keys, or set colour=false")
+    check(shape[0] <= 5_000_000, f"{where} has clouds of over 5 million points; thin them first")
     clouds = np.pad(clouds[..., : 6 if cfg.colour else 3], ((0, 0), (0, 0), (0, int(clouds.shape[2] == 2))))
     clouds = clouds.astype(np.float32)
     finite, (low, high) = np.isfinite(clouds).all(axis=2), cfg.crop or (-np.inf, np.inf)
@@ -216,9 +212,7 @@ def preprocess(clouds: np.ndarray, cfg: Config, where: str, dropped: Counter[str
         xyz = clouds[frame, finite[frame], :3].astype(float).round(3)
         check(len(xyz), f"{where} has a cloud without one finite point; mend it or leave it out")
         span = [xyz.min(axis=0).tolist(), xyz.max(axis=0).tolist()]
-        raise common.UserError(
-            f"{where} has a cloud that spans {span}, and crop={cfg.crop} leaves none; widen the crop"
-        )
+        raise UserError(f"{where} has a cloud that spans {span}, and crop={cfg.crop} leaves none; widen the crop")
 
     order = np.argsort(~kept, axis=1, kind="stable")[:, : kept.sum(axis=1).max()]  # the kept ones first
     clouds, kept = np.take_along_axis(clouds, order[..., None], 1), np.take_along_axis(kept, order, 1)
@@ -243,9 +237,7 @@ def write_cache(episodes: Iterator[Episode], cfg: Config, folder: Path) -> None:
         with common.reading(where):
             arrays = {k: np.hstack([x.reshape(len(x), -1) for x in parts[k]], dtype="f4") for k in ("state", "action")}
             raw = np.concatenate(parts["cloud"], axis=-1)
-        check(
-            all(np.isfinite(x).all() for x in arrays.values()), f"{where} has NaN or inf in a state or action; mend it"
-        )
+        check(np.isfinite(np.hstack([*arrays.values()])).all(), f"{where} has NaN or inf in a state or action; mend it")
         blocks = [preprocess(raw[i : i + 32], cfg, where, index["dropped"]) for i in range(0, len(raw), 32)]
         arrays["cloud"] = np.concatenate(blocks)
         shapes = {key: list(x.shape[1:]) for key, x in arrays.items()}
@@ -365,12 +357,9 @@ class Frames:
         cfg, row, actions = self.cfg, self.rows[index], self.array("action")
         start, end = self.bounds[np.searchsorted(self.bounds, row, side="right") - 1 :][:2]
         seen, ahead = np.maximum(row + np.arange(1 - cfg.history, 1), start), row + np.arange(cfg.chunk)
+        taken = actions[max(row - past_rows(cfg), start) : row]
         return {
-            "seen": (
-                self.array("cloud")[seen],
-                self.array("state")[seen],
-                actions[max(row - past_rows(cfg), start) : row],
-            ),
+            "seen": (self.array("cloud")[seen], self.array("state")[seen], taken),
             "actions": actions[np.minimum(ahead, end - 1)],  # (T, A)
             "inside": ahead < end,
             "last_action": actions[row - 1] if row > start else None,
@@ -421,18 +410,15 @@ def given_domain(source: str, cfg: Config) -> str:
 
 def domain_of(source: str, cfg: Config) -> str:
     folder = Path(source).resolve().parent if source.endswith(".jsonl") else Path(source).resolve()
-    return re.sub(
-        r"[^\w-]", "_", given_domain(source, cfg) or folder.name.removeprefix(META_WORLD).removesuffix(".zarr")
-    )
+    name = given_domain(source, cfg) or folder.name.removeprefix(META_WORLD).removesuffix(".zarr")
+    return re.sub(r"[^\w-]", "_", name)
 
 
 def pick_domain(cfg: Config, assets: Json, *guesses: str) -> Domain:
     """The first of these names that the weights know; or else cfg.domain, or the only one that was last trained."""
     known, trained = assets["domains"], assets["trained"]
     name = next((guess for guess in guesses if guess in known), cfg.domain or trained[0] * (len(set(trained)) == 1))
-    check(
-        name in known, f"which of the domains {list(known)} is meant? Set domain=, or name it in domains= or val_data"
-    )
+    check(name in known, f"which of the domains {list(known)} is meant? Set domain=, or name it in domains=")
     return Domain(name, known[name], cfg, **{} if name in trained else known[name]["settings"])
 
 
@@ -460,10 +446,8 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Fra
     for frames, name in zip(train_sets, assets["trained"], strict=False):
         common.say(f"{frames.source}: {'known' if name in assets['domains'] else 'new'} domain {name}")
         if name not in assets["domains"]:  # one that the weights know keeps its statistics
-            own = [
-                f for f, n in zip(train_sets, assets["trained"], strict=True) if n == name and f.shapes == frames.shapes
-            ]
-            assets["domains"][name] = measure_domain(own)
+            own = [other for other, its in zip(train_sets, assets["trained"], strict=True) if its == name]
+            assets["domains"][name] = measure_domain([other for other in own if other.shapes == frames.shapes])
         # For later runs, which may crop and sample otherwise for the domains that they add.
         own_keys = ("cloud_keys", "state_keys", "action_keys", "crop", "points")
         assets["domains"][name]["settings"] = {key: getattr(cfg, key) for key in own_keys}
@@ -588,11 +572,8 @@ class Residual(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, condition: int) -> None:
         super().__init__()
-        self.first, self.second, self.film = (
-            unit(inputs, outputs),
-            unit(outputs, outputs),
-            nn.Linear(condition, 2 * outputs),
-        )
+        self.first, self.second = unit(inputs, outputs), unit(outputs, outputs)
+        self.film = nn.Linear(condition, 2 * outputs)
         self.skip = nn.Conv1d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
@@ -605,15 +586,12 @@ class UNet(nn.Module):
 
     def __init__(self, cfg: Config, action_size: int) -> None:
         super().__init__()
-        widths, self.width = cfg.head_widths, cfg.width
-        self.embed_t = nn.Sequential(
-            nn.Linear(cfg.width, 4 * cfg.width), nn.Mish(), nn.Linear(4 * cfg.width, cfg.width)
-        )
+        widths, width = cfg.head_widths, cfg.width
+        self.embed_t = nn.Sequential(nn.Linear(width, 4 * width), nn.Mish(), nn.Linear(4 * width, width))
 
         def level(inputs: int, outputs: int, resample: nn.Module) -> nn.ModuleList:
-            return nn.ModuleList(
-                [Residual(inputs, outputs, 2 * cfg.width), Residual(outputs, outputs, 2 * cfg.width), resample]
-            )
+            blocks = [Residual(inputs, outputs, 2 * width), Residual(outputs, outputs, 2 * width)]
+            return nn.ModuleList([*blocks, resample])
 
         halves = [*(nn.Conv1d(w, w, 3, stride=2, padding=1) for w in widths[:-1]), nn.Identity()]
         self.down = nn.ModuleList(map(level, [action_size, *widths], widths, halves))
@@ -623,7 +601,7 @@ class UNet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, c: Tensor, past: Tensor) -> Tensor:
         """A guess (B, T, A) from the noisy chunk x. The past actions stand before it, clean, at every step."""
-        condition = F.mish(torch.cat([self.embed_t(sinusoids(t, self.width)), c], dim=-1))
+        condition = F.mish(torch.cat([self.embed_t(sinusoids(t, c.shape[1])), c], dim=-1))
         length = past.shape[1] + x.shape[1]
         skips: list[Tensor] = []
         h = F.pad(torch.cat([past, x], dim=1).mT, (0, -length % 2 ** len(self.up)))  # so that any length halves evenly
@@ -701,9 +679,7 @@ def init_tensor(name: str, shape: torch.Size) -> Tensor:
     """A fresh value for a parameter that no checkpoint provides."""
     if name.endswith("film.bias"):
         return (torch.arange(shape[0]) < shape[0] // 2).float()  # a scale of 1 and a shift of 0
-    if re.search(
-        r"(per_point|state)\.0\.bias", name
-    ):  # without it, the norm that follows would hide how far a point is
+    if re.search(r"(per_point|state)\.0\.bias", name):  # at 0, the norm after it would hide how far a point is
         return torch.randn(shape) * 0.5
     if "bias" in name or name.endswith("modalities"):
         return torch.zeros(shape)
@@ -750,9 +726,8 @@ def averaged(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 @torch.no_grad()
 def sample_actions(model: Model, domain: Domain, samples: list[Json]) -> np.ndarray:
     """One chunk for each sample, in the robot's units: (B, T, A)."""
-    return domain.decode(
-        model.generate(common.to_device(collate(samples), model.trunk.modalities.device)).cpu().numpy()
-    )
+    batch = common.to_device(collate(samples), model.trunk.modalities.device)
+    return domain.decode(model.generate(batch).cpu().numpy())
 
 
 def chunks_for(model: Model, frames: Frames, indices: range) -> tuple[list[Json], np.ndarray]:
@@ -799,39 +774,43 @@ def simulators(cfg: Config) -> dict[str, tuple[str, Callable[[], Any]]]:
 FIRST_SCENE = 1_000_000  # far from the seeds of the demonstrations
 
 
-def rollouts(policy: "Policy", envs: list[Any], scenes: range, wrong: bool) -> list[Json]:
-    """Run scenes side by side. With `wrong`, the cloud comes from a twin: another layout that gets the same actions."""
-    episodes = []
-    for i, scene in enumerate(scenes):
-        e = {
-            "scene": scene,
-            "policy": copy.copy(policy),
-            "env": envs[2 * i],
-            "twin": envs[2 * i + 1] if wrong else None,
-        }
-        e["policy"].reset(seed=scene)
-        e["seen"], e["film"] = e["env"].reset(seed=FIRST_SCENE + scene)[0], []
-        e["shown"] = e["twin"].reset(seed=2 * FIRST_SCENE + scene)[0] if wrong else e["seen"]
-        episodes.append(e)
-    while running := [e for e in episodes if "success" not in e]:
-        for e in running:
-            e["policy"].look(e["seen"] | {"point_cloud": e["shown"].get("point_cloud")})
-        if not running[0]["policy"].queue:  # they run out together
-            plan([e["policy"] for e in running])
-            for e in running:
-                e["film"].append(e["policy"].clouds[-1])
-        for e in running:
-            action = e["policy"].next_action()
-            e["seen"], _, terminated, truncated, info = e["env"].step(action)
-            if not wrong:
-                e["shown"] = e["seen"]
-            elif e["twin"]:
-                e["shown"], _, *over, _ = e["twin"].step(action)
-                e["twin"] = None if any(over) else e["twin"]
-            if terminated or truncated or info.get("success"):
-                check("success" in info, f'the simulator must end an episode with info["success"], not {list(info)}')
-                e["success"] = bool(info["success"])
-    return [{"scene": e["scene"], "success": e["success"], "film": e["film"] * (e["scene"] < 6)} for e in episodes]
+class Rollout:
+    """One episode in a simulator. With a twin, the cloud comes from that: another layout, given the same actions."""
+
+    def __init__(self, policy: "Policy", scene: int, env: Any, twin: Any = None) -> None:
+        self.policy, self.env, self.twin = copy.copy(policy), env, twin
+        self.policy.reset(seed=scene)
+        self.seen = env.reset(seed=FIRST_SCENE + scene)[0]
+        self.other = twin.reset(seed=2 * FIRST_SCENE + scene)[0] if twin else {}
+        self.success: bool | None = None
+        self.film: list[np.ndarray] = []
+
+    def look(self) -> None:
+        self.policy.look(self.seen | {"point_cloud": (self.other or self.seen).get("point_cloud")})
+        if not self.policy.queue:
+            self.film.append(self.policy.clouds[-1])
+
+    def act(self) -> None:
+        action = self.policy.next_action()
+        self.seen, _, terminated, truncated, info = self.env.step(action)
+        if self.twin:
+            self.other, _, *over, _ = self.twin.step(action)
+            self.twin = None if any(over) else self.twin  # its last cloud stays
+        if terminated or truncated or info.get("success"):
+            check("success" in info, f'the simulator must end an episode with info["success"], not {list(info)}')
+            self.success = bool(info["success"])
+
+
+def side_by_side(rollouts: list[Rollout]) -> list[Rollout]:
+    """Play them to their ends. They run out of actions together, so their chunks are sampled in one batch."""
+    while running := [rollout for rollout in rollouts if rollout.success is None]:
+        for rollout in running:
+            rollout.look()
+        if not running[0].policy.queue:
+            plan([rollout.policy for rollout in running])
+        for rollout in running:
+            rollout.act()
+    return rollouts
 
 
 def replay(env: Any, scene: int, recorded: list[Any]) -> bool:
@@ -852,13 +831,17 @@ def wilson(share: float, count: int) -> tuple[float, float]:
 
 
 def closed_loop(policy: "Policy", make_env: Callable[[], Any], run: common.Run, picture: Path) -> Json:
-    count, parts = run.cfg.eval_scenes, []
+    count = run.cfg.eval_scenes
+    parts: list[Json] = []
     mine = range(common.RANK, count, common.WORLD_SIZE)
     envs = [make_env() for _ in range(2 * min(len(mine), 10))]
     for scenes in common.progress([mine[i : i + 10] for i in range(0, len(mine), 10)], "rollouts"):
-        for own, wrong in zip(*(rollouts(policy, envs, scenes, wrong) for wrong in (False, True)), strict=True):
-            blind = replay(envs[0], own["scene"], policy.domain.info["replays"])
-            parts.append(own | {"success_wrong_cloud": wrong["success"], "success_replay": blind})
+        own = side_by_side([Rollout(policy, scene, envs[2 * i]) for i, scene in enumerate(scenes)])
+        wrong = side_by_side([Rollout(policy, scene, *envs[2 * i : 2 * i + 2]) for i, scene in enumerate(scenes)])
+        for scene, a, b in zip(scenes, own, wrong, strict=True):
+            blind = replay(envs[0], scene, policy.domain.info["replays"])
+            outcomes = {"success": a.success, "success_wrong_cloud": b.success, "success_replay": blind}
+            parts.append(outcomes | {"scene": scene, "film": a.film if scene < 6 else []})
     for env in envs:
         getattr(env, "close", lambda: None)()
     episodes = sorted((e for part in common.gather(parts) for e in part), key=lambda e: e["scene"])
@@ -891,9 +874,8 @@ def draw(cells: list[tuple[str, np.ndarray]], path: Path) -> None:
 def evaluate(model: Model, val_sets: dict[str, Frames], assets: Json, run: common.Run) -> Json:
     cfg, scores = run.cfg, {name: action_errors(model, frames, run) for name, frames in val_sets.items()}
     for name, (domain, make_env) in simulators(cfg).items() if cfg.eval_scenes else []:
-        check(
-            not domain or cfg.domain or domain in assets["domains"], f"the weights know only {list(assets['domains'])}"
-        )
+        known = list(assets["domains"])
+        check(not domain or cfg.domain or domain in known, f"the weights know {known}, not {domain}; set domain=")
         picture = run.out_dir / ("_".join(filter(None, ["rollouts", name, "eval" * (cfg.mode == "eval")])) + ".svg")
         policy = Policy(model, pick_domain(cfg, assets, domain))
         scores[name] = scores.get(name, {}) | closed_loop(policy, make_env, run, picture)

@@ -337,6 +337,9 @@ def mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, mode="r")).reshape(-1, *shape)
 
 
+ANY_SOURCE = "(any)"
+
+
 class Episodes:
     """Some episodes of one cache. An index is an episode; a sample is a clip of it, and perhaps a rival."""
 
@@ -357,10 +360,10 @@ class Episodes:
         held_out = set(groups[: min(math.ceil(len(groups) / 5), 400, len(groups) - 1)] if part != "all" else [])
         self.rows = [e for e in index["episodes"] if (e["group"] in held_out) == (part == "held out")][: limit or None]
         self.by_quality: dict[str, dict[float, list[int]]] = defaultdict(dict)  # task: quality: episodes
-        self.won: dict[Any, dict[str, list[int]]] = defaultdict(dict)  # data source, or ... for all: task: episodes
+        self.won: dict[Any, dict[str, list[int]]] = defaultdict(dict)  # data source: task: episodes
         for i, e in enumerate(self.rows):
             self.by_quality[e["task"]].setdefault(e["quality"], []).append(i)
-            for source in (e["data_source"], ...) if e["won"] else ():
+            for source in (e["data_source"], ANY_SOURCE) if e["won"] else ():
                 self.won[source].setdefault(e["task"], []).append(i)
 
     def __len__(self) -> int:
@@ -405,7 +408,9 @@ class Episodes:
             return {name: Clip(index, frames) for name, frames in plays.items()}
 
         own, paired = cut(index), rng.random() < cfg.pair_share
-        pools = [self.won[e["data_source"]], self.won[...]][rng.integers(2) :]  # half the time, the same source first
+        pools = [self.won[e["data_source"]], self.won[ANY_SOURCE]][
+            rng.integers(2) :
+        ]  # half the time, the same source first
         others = next(filter(None, ([task for task in pool if task != e["task"]] for pool in pools)), [])
         possible = {"worse": rivals, "other_task": others, "wrong_instruction": others}
         ways = {way: w for way, w in (cfg.pairs if paired else cfg.singles).items() if w and possible.get(way, True)}
@@ -416,7 +421,7 @@ class Episodes:
         if way == "wrong_instruction":
             return pick(others), [own["forward"]]
         if way == "other_task":
-            return e["task"], [own["forward"], cut(pick(self.won[...][pick(others)]))["forward"]]
+            return e["task"], [own["forward"], cut(pick(self.won[ANY_SOURCE][pick(others)]))["forward"]]
         return e["task"], [own["forward"], own[way]] if paired and ways else [own[way]]
 
     def sample(self, index: int, rng: np.random.Generator) -> Json:
@@ -510,17 +515,14 @@ def load_data(cfg: Config, assets: Json) -> tuple[list[Episodes], dict[str, Epis
     paths, train_sets = list(common.sources(cfg.data)), []
     named = common.val_sources(cfg.val_data) or dict(zip(common.set_names(paths), paths, strict=True))
     for path in paths if cfg.mode != "eval" else []:
-        train_sets.append(
-            data := Episodes(cache_of(path, cfg), cfg, "all" if cfg.val_data else "train", cfg.max_samples)
-        )
-        check(
-            data.won[...], f"{path} has no successful episode to train on, and progress is learnt from those; add some"
-        )
+        data = Episodes(cache_of(path, cfg), cfg, "all" if cfg.val_data else "train", cfg.max_samples)
+        check(data.won[ANY_SOURCE], f"{path} has no successful episode to learn progress from; add some")
+        train_sets.append(data)
         if data.skipped:
             common.say(f"{path}: skipped {data.skipped} episodes of under 3 frames")
         if not any(map(data.rivals, range(len(data)))):
             common.say(f"{path}: no task has episodes of different quality, so there are no 'worse' pairs")
-        if len(data.won[...]) == 1:
+        if len(data.won[ANY_SOURCE]) == 1:
             common.say(f"{path}: one task, so there are no 'other_task' pairs and no 'wrong_instruction' clips")
     part = "all" if cfg.val_data else "held out"
     val_sets = {name: Episodes(cache_of(path, cfg), cfg, part, cfg.val_max_samples) for name, path in named.items()}
@@ -694,9 +696,8 @@ class DecoderBlock(nn.Module):
         h = self.input_layernorm(x)
         q = rotary(split_heads(self.q_proj(h), self.heads), cos, sin)
         k = rotary(split_heads(self.k_proj(h), self.kv_heads), cos, sin)
-        x = x + self.o_proj(
-            attention(q, k, split_heads(self.v_proj(h), self.kv_heads), is_causal=True, enable_gqa=True)
-        )
+        v = split_heads(self.v_proj(h), self.kv_heads)
+        x = x + self.o_proj(attention(q, k, v, is_causal=True, enable_gqa=True))
         h = self.post_attention_layernorm(x)
         return x + self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h))
 
@@ -871,9 +872,8 @@ def cache_features(sets: list[Episodes], run: common.Run, assets: Json, base: di
     def write(images: np.ndarray, folder: Path) -> None:
         with (folder / "features").open("wb") as file:  # in fp32, so that a CPU can prepare what a GPU reads
             for i in common.progress(range(0, len(images), 16), "running the frozen tower"):
-                file.write(
-                    tower["eyes"](torch.tensor(images[i : i + 16], device=run.device)).float().cpu().numpy().data
-                )
+                features = tower["eyes"](torch.tensor(images[i : i + 16], device=run.device))
+                file.write(features.cpu().numpy().tobytes())
 
     for data in sets:
         settings = [data.fingerprint, identity]
@@ -976,20 +976,20 @@ def score_set(model: Model, data: Episodes, run: common.Run, picture: Path) -> J
         metrics["success_ap_blind"] = average_precision(labels[known], blind[known])
     if ranked := levels_by_task(data):
         metrics["kendall_tau"] = np.mean([kendall_tau([progress[level, -1] for level in task]) for task in ranked])
-        levels = [two for task in ranked for two in combinations(task, 2)]
         pairs = [
-            (high[k % len(high)], low[k % len(low)]) for low, high in levels for k in range(max(len(low), len(high)))
+            (wholes[high[k % len(high)]], wholes[low[k % len(low)]])  # every episode is in one at least
+            for task in ranked
+            for low, high in combinations(task, 2)
+            for k in range(max(len(low), len(high)))
         ]
-        better_first, worse_first = (
-            ask([(*wholes[a], wholes[b][1]) for a, b in (pair[::order] for pair in pairs)], "preference")
-            for order in (1, -1)
-        )
+        better_first = ask([(task, better, worse) for (task, better), (_, worse) in pairs], "preference")
+        worse_first = ask([(task, worse, better) for (task, better), (_, worse) in pairs], "preference")
         metrics["preference_accuracy"] = 0.5 + (np.sign(better_first) - np.sign(worse_first)).mean() / 4
     if won and len(tasks) > 1:
         wrong = [tasks[(tasks.index(rows[i]["task"]) + rng.integers(1, len(tasks))) % len(tasks)] for i in won]
         jobs = [(task, wholes[i][1]) for task, i in zip(wrong, won, strict=True)]
         metrics["progress_wrong_instruction"] = ask(jobs)[:, -1].mean()
-    if len(shown := dict([*data.won[...].items()][:12])) > 1:
+    if len(shown := dict([*data.won[ANY_SOURCE].items()][:12])) > 1:
         columns = [ask([(task, wholes[i][1]) for task in shown for i in videos[:20]]) for videos in shown.values()]
         matrix = np.stack([column[:, -1].reshape(len(shown), -1).mean(axis=1) for column in columns], axis=1)
         metrics["confusion"] = matrix.diagonal().mean() - matrix[~np.eye(len(shown), dtype=bool)].mean()
@@ -1053,9 +1053,7 @@ class Reward:
 
     def reset(self, task: Any) -> None:
         if self.cfg.features == "arrays":
-            check(
-                np.shape(task) == (self.layout["sentence"],), "this model needs the task's embedding, as it was trained"
-            )
+            check(np.shape(task) == (self.layout["sentence"],), "this model needs the task's embedding, not its text")
         self.task = task
         self.seen: list[np.ndarray] = []  # the features of each frame so far
 
@@ -1108,12 +1106,11 @@ def predict(model: Model, assets: Json, run: common.Run) -> None:
     check(cfg.input and path.exists(), f"input={cfg.input} must be a video, an .npz of frames or an episode folder")
     alone = path.is_file() and path.suffix.lower() not in (".jsonl", ".json")
     check(not alone or cfg.task, f'{path} needs its instruction: add task="..."')
-    row = {"task": cfg.task, "frames": str(path)}
-    videos = (
-        [Video(str(path), row, path, "frames", path if path.suffix == ".npz" else None)]
-        if alone
-        else list_videos(path)[1]
-    )
+    if alone:
+        arrays = path if path.suffix.lower() == ".npz" else None
+        videos = [Video(str(path), {"task": cfg.task, "frames": str(path)}, path, "frames", arrays)]
+    else:
+        videos = list_videos(path)[1]
     output, mine = run.output(f"{path.resolve().stem}_rewards.jsonl"), []
     for video in common.progress(videos[common.RANK :: common.WORLD_SIZE], "predicting"):
         given = read_vectors(video) if cfg.features == "arrays" else None

@@ -213,21 +213,13 @@ def write_cache(manifest: Path, folder: Path) -> None:
     ):
         for _, file, row in common.progress(read_manifest(manifest), "reading clips"):
             pcm = read_audio(file, row) if file.stat().st_size else np.zeros(0, np.int16)
+            text, response = row.get("text", ""), row.get("response", row.get("text", ""))
             kept = {"audio": row.get("audio_filepath") or row["audio"], "prompt": row.get("prompt", "")}
-            kept |= {"text": row.get("text", ""), "response": row.get("response", row.get("text", ""))}
-            record = json.dumps(kept).encode()
+            record = json.dumps(kept | {"text": text, "response": response}).encode()
             # Not by its path: two manifests that spell it differently must hold out the same clips.
             group = common.stable_hash(str(row.get("speaker", [file.name, file.stat().st_size]))) // 2
-            entry = [
-                audio.tell(),
-                pcm.nbytes,
-                rows.tell(),
-                len(record),
-                group,
-                len(kept["text"]),
-                len(kept["response"]),
-            ]
-            index.write(np.array(entry, np.int64).tobytes())
+            places, lengths = [audio.tell(), pcm.nbytes, rows.tell(), len(record)], [len(text), len(response)]
+            index.write(np.array([*places, group, *lengths], np.int64).tobytes())
             audio.write(pcm.tobytes())
             rows.write(record)
 
@@ -460,9 +452,8 @@ def load_data(cfg: Config, chat: Chat, kl: bool) -> tuple[list[Clips], dict[str,
     val_sets = {name: validation(path) for name, path in common.val_sources(cfg.val_data).items()}
     for name, path in zip(common.set_names(paths), paths, strict=True):
         if cfg.mode != "eval":
-            train_sets.append(
-                Clips(path, chat, "all" if cfg.val_data or path == "demo" else "train", cfg.max_samples, kl)
-            )
+            part = "all" if cfg.val_data or path == "demo" else "train"
+            train_sets.append(Clips(path, chat, part, cfg.max_samples, kl))
         if not cfg.val_data and path == "demo":
             val_sets |= {name: validation(path), "largest": validation(path, demo_part="largest")}
         elif not cfg.val_data:
@@ -503,9 +494,8 @@ def describe_llm(cfg: Config) -> Json:
     family, rope = public.get("model_type"), public.get("rope_parameters") or public.get("rope_scaling") or {}
     check(family in ("llama", "qwen2", "qwen3"), f"{cfg.llm} is a {family} model; llm takes Llama, SmolLM2 or Qwen")
     scaling = rope.get("rope_type", rope.get("type", "default"))
-    foreign = [
-        key for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config") if public.get(key)
-    ]
+    unsupported = ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config")
+    foreign = [key for key in unsupported if public.get(key)]
     foreign += [f"rope_type {scaling}"] * (scaling not in ("default", "llama3"))
     check(not foreign, f"{cfg.llm} has {foreign}, which this recipe lacks; use the model as first released")
     with common.reading(f"the config.json of {cfg.llm}"):
@@ -601,10 +591,8 @@ class EncoderBlock(nn.Module):
         super().__init__()
         self.heads = arch.heads
         self.self_attn_layer_norm, self.final_layer_norm = nn.LayerNorm(arch.width), nn.LayerNorm(arch.width)
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            linear(name, arch.width, arch.width, name != "k_proj")
-            for name in ("q_proj", "k_proj", "v_proj", "out_proj")
-        )
+        square = [linear(f"{name}_proj", arch.width, arch.width, name != "k") for name in ("q", "k", "v", "out")]
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = square
         self.fc1, self.fc2 = linear("fc1", arch.width, arch.mlp, True), linear("fc2", arch.mlp, arch.width, True)
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
@@ -739,17 +727,12 @@ class Model(nn.Module):
         self.llm = LLM(llm, linears(cfg, cfg.llm_tuning == "lora"))
         self.blocks = [*self.encoder.layers, *self.llm.layers]  # what FSDP shards by
         for tower, module in (("encoder", self.encoder), ("llm", self.llm)):
-            how = tuning(cfg, assets, tower)
+            how, public = tuning(cfg, assets, tower), "revision" in assets[tower]
             check(how != "lora" or adapters(module), f"lora_targets names no layer of the {tower}; add q_proj")
             for name, parameter in module.named_parameters():
                 parameter.requires_grad = "lora" in name or (how == "full" and "positions" not in name)
                 # Autocast would round these in every pass. They are never saved, so nothing is lost.
-                if (
-                    bf16
-                    and how != "full"
-                    and "revision" in assets[tower]
-                    and re.search(r"(proj|fc\d|tokens|head)\.w", name)
-                ):
+                if bf16 and public and not parameter.requires_grad and re.search(r"(proj|fc\d|tokens|head)\.w", name):
                     parameter.data = parameter.data.bfloat16()
 
     def listen(self, batch: Batch) -> tuple[Tensor, Cache]:
@@ -819,9 +802,8 @@ def taught_weights(cfg: Config, chat: Chat, assets: Json) -> dict[str, common.St
         return {}
     teach = partial(teach_tiny_llm, cfg, chat, Config(**assets["llm"]))
     settings = [assets["llm"], cfg.text_steps, cfg.seed, chat.opening]
-    return common.read_weights(
-        common.cached(cfg, "tiny_llm", [Path(voices().__file__), Path(__file__)], settings, teach)
-    )
+    sources = [Path(voices().__file__), Path(__file__)]
+    return common.read_weights(common.cached(cfg, "tiny_llm", sources, settings, teach))
 
 
 # ---------------------------------------------------------------------------------------------------------------- loss
@@ -939,9 +921,7 @@ LONGEST = 600  # seconds in one clip; 3,750 tokens
 
 
 def clip_to_hear(chat: Chat, prompt: str, pcm: np.ndarray, where: Any) -> Json:
-    check(
-        len(pcm) <= LONGEST * RATE, f"{where} lasts over {LONGEST} s; cut it up, with offset and duration in a manifest"
-    )
+    check(len(pcm) <= LONGEST * RATE, f"{where} lasts over {LONGEST} s; cut it up, by offset and duration")
     return chat.hearing(prompt, pcm)
 
 
@@ -998,10 +978,8 @@ def fill_responses(model: Model, chat: Chat, run: common.Run) -> None:
     for _, file, row in read_manifest(path):
         row.pop("audio", None)
         rows.append(row | {"audio_filepath": str(file.resolve())})  # the copy lies in another folder
-    output, empty = (
-        run.output(f"{path.stem}_responses.jsonl"),
-        [r for r in rows if r.get("text") and not r.get("response")],
-    )
+    output = run.output(f"{path.stem}_responses.jsonl")
+    empty = [row for row in rows if row.get("text") and not row.get("response")]
     with without_adapters(model.llm):
         texts = reply_to_all(model, chat, run, empty, lambda row: chat.reading(row.get("prompt", ""), row["text"]))
     for row, text in zip(empty, texts, strict=True):

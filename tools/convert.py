@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,9 +54,8 @@ def heading(text: str) -> str:
 
 
 def audio_column(names: list[str]) -> str:
-    return next(
-        (name for name in [*AUDIO_COLUMNS, *(n for n in names if n.endswith("_file_name"))] if name in names), ""
-    )
+    found = [name for name in AUDIO_COLUMNS if name in names] + [name for name in names if name.endswith("_file_name")]
+    return found[0] if found else ""
 
 
 def read_lines(path: Path) -> list[str]:
@@ -64,10 +64,13 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_table(path: Path) -> Iterator[Json]:
-    """The rows of a parquet, JSONL or text table. The header is the first line that names an audio column."""
+    """The rows of a parquet, Arrow, JSONL or text table. The header is the first line that names an audio column."""
     if path.suffix.lower() == ".parquet":
         for part in common.need("pyarrow.parquet", "data").ParquetFile(path).iter_batches(64):
             yield from part.to_pylist()
+        return
+    if path.suffix.lower() == ".arrow":  # as save_to_disk writes it
+        yield from common.need("pyarrow.ipc", "data").open_stream(path).read_all().to_pylist()
         return
     if path.suffix.lower() in (".jsonl", ".json"):
         yield from (row for _, row in speech_lm.read_jsonl(path))
@@ -115,6 +118,28 @@ def speech_tables(source: Path) -> list[Path]:
     raise common.UserError(f"{source} is no table, nor a folder with metadata.csv, *.trans.txt or *.parquet; name one")
 
 
+def audio_file(audio: str | Json | None, table: Path, unpacked: Path) -> Path:
+    """Where a row's audio is. Parquet may hold the file itself, which is then written to `unpacked`."""
+    name = ((audio["path"] if isinstance(audio, dict) else audio) or "").strip().replace("\\", "/")
+    if not (isinstance(audio, dict) and audio["bytes"]):
+        return table.parent / "clips" / name if (table.parent / "clips" / name).is_file() else table.parent / name
+    file = unpacked.with_suffix(Path(name).suffix or ".wav")
+    check(not file.exists() or file.read_bytes() == audio["bytes"], f"{file} exists; choose another output")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(audio["bytes"])
+    return file
+
+
+def manifest_fields(record: Json, table: Path, text: str, response: str) -> Json:
+    texts = [text] if text else [name for name in TEXT_COLUMNS if name in record]
+    known = len(texts) == 1 and {*texts, response or texts[0]} <= set(record)
+    check(known, f"{table} has the columns {list(record)}; name one of them with --text or --response")
+    names = {texts[0]: "text", "client_id": "speaker", "speaker_id": "speaker"}
+    names = {key: key for key in ("speaker", "offset", "duration", "prompt", "response")} | names
+    row = {ours: record[key] for key, ours in names.items() if record.get(key) not in (None, "")}
+    return row | {"response": record[response] or ""} if response else row
+
+
 def speech(source: list[Path], output: Path, text: str, response: str) -> None:
     """LJ Speech, Common Voice, LibriSpeech, or Hugging Face audio folders or parquet files, to a JSONL manifest."""
     rows: list[Json] = []
@@ -123,34 +148,14 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
         with common.reading(table):
             for record in read_librispeech(table) if table.name.endswith(".trans.txt") else read_table(table):
                 record = {heading(key): value for key, value in record.items()}
-                texts = [heading(text)] if text else [name for name in TEXT_COLUMNS if name in record]
-                known = len(texts) == 1 and {*texts, heading(response) or texts[0]} <= set(record)
-                check(known, f"{table} has the columns {list(record)}; name one of them with --text or --response")
-                check(audio_column(list(record)), f"{table} has none of the columns {AUDIO_COLUMNS}; rename one")
-                audio = record[audio_column(list(record))]
-                name = ((audio["path"] if isinstance(audio, dict) else audio) or "").strip().replace("\\", "/")
-                embedded = isinstance(audio, dict) and audio["bytes"]  # parquet holds the file itself
-                outside = not embedded and (Path(name).anchor or ".." in Path(name).parts)
-                check(not outside, f"{table} names {name}, outside its dataset; use paths from the table's folder")
-                file = table.parent / name if (table.parent / name).is_file() else table.parent / "clips" / name
-                if embedded:
-                    unpacked.mkdir(parents=True, exist_ok=True)
-                    file = unpacked / f"{len(rows):07d}{Path(name).suffix or '.wav'}"
-                    check(
-                        not file.exists() or file.read_bytes() == audio["bytes"],
-                        f"{file} exists; choose another output",
-                    )
-                    file.write_bytes(audio["bytes"])
-                if not file.is_file():
-                    missing.append(name)
-                    continue
-                row = {"audio_filepath": relative(file, output.parent)}
-                row["text"] = " ".join(str("" if record[texts[0]] is None else record[texts[0]]).split())
-                for key in ("client_id", "speaker_id", "speaker", "offset", "duration", "prompt", "response"):
-                    row |= (
-                        {"speaker" if "_id" in key else key: record[key]} if record.get(key) not in (None, "") else {}
-                    )
-                rows.append(row | ({"response": record[heading(response)] or ""} if response else {}))
+                column = audio_column(list(record))
+                check(column, f"{table} has none of the columns {AUDIO_COLUMNS}; rename one")
+                fields = manifest_fields(record, table, heading(text), heading(response))
+                file = audio_file(record[column], table, unpacked / f"{len(rows):07d}")
+                if file.is_file():
+                    rows.append({"audio_filepath": relative(file, output.parent)} | fields)
+                else:
+                    missing.append(file.name)
     lost = f"; left out {len(missing)} whose audio is missing, such as {missing[0]!r}" if missing else ""
     check(rows, f"{source[0]} has no row with audio{lost}; keep the table beside its audio files")
     speech_lm.write_jsonl(output, rows)
@@ -166,23 +171,18 @@ def lerobot_rows(source: Path, output: Path) -> Iterator[Json]:
     """A row and an .npz for each camera of each episode: at most 64 frames, at most 512 pixels a side."""
     for number, episode in enumerate(vla.read_lerobot(source, common.Config(**vla.config))):
         kept = set(reward_model.thin(len(episode.tasks), 64).tolist())
-        for camera, frames in episode.frames.items():
+        for view, (camera, frames) in enumerate(episode.frames.items()):
             small = [vla.resize(x, min(512, *x.shape[:2])) for i, x in enumerate(frames) if i in kept]
-            name = f"{number:06d}_{len(list(output.glob(f'{number:06d}_*')))}.npz"
+            name = f"{number:06d}_{view}.npz"
             np.savez_compressed(output / name, frames=np.stack(small))
             yield {"task": episode.tasks[0], "frames": name, "episode": episode.group, "camera": camera}
 
 
 def robometer_rows(tables: list[Path], output: Path) -> Iterator[Json]:
     for table in tables:
-        arrow = table.suffix == ".arrow"  # as save_to_disk writes it
-        for row in (
-            common.need("pyarrow.ipc", "data").open_stream(table).read_all().to_pylist() if arrow else read_table(table)
-        ):
+        for row in read_table(table):
             row = {heading(key): value for key, value in row.items() if key != "lang_vector"}
             check(isinstance(row.get("frames"), str), f"{table} needs a column frames, with each video's path")
-            outside = Path(row["frames"]).anchor or ".." in Path(row["frames"]).parts
-            check(not outside, f"{table} names {row['frames']}, outside its dataset; use paths from the table's folder")
             places = (folder / row["frames"] for folder in table.resolve().parents[:3])  # tables often lie deeper
             video = next((file for file in places if file.is_file()), None)
             check(video, f"{table} names {row['frames']}, which is not beside it; download the videos too")
@@ -219,10 +219,8 @@ def embed(source: Path, output: Path, vision: str, text: str, frames: int) -> No
     videos, rows = reward_model.list_videos(source)[1], []
     transformers, device = common.need("transformers", "dev"), "cuda" if torch.cuda.is_available() else "cpu"
     with common.reading(f"the models {vision} and {text}"):
-        processor, tokenizer = (
-            transformers.BitImageProcessorPil.from_pretrained(vision),
-            transformers.AutoTokenizer.from_pretrained(text, trust_remote_code=False),
-        )
+        processor = transformers.BitImageProcessorPil.from_pretrained(vision)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(text, trust_remote_code=False)
         dino, minilm = (
             transformers.AutoModel.from_pretrained(name, trust_remote_code=False).to(device) for name in (vision, text)
         )
@@ -232,10 +230,8 @@ def embed(source: Path, output: Path, vision: str, text: str, frames: int) -> No
             check(count, f"{video.file} has no frames; take it off the list")
             pixels = processor(list(images), return_tensors="pt", input_data_format="channels_last").to(device)
             tokens = minilm(**tokenizer(video.row["task"], truncation=True, return_tensors="pt").to(device))[0][0]
-            arrays = {
-                key: x[reward_model.thin(len(x), frames)]
-                for key, x in reward_model.read_arrays(video, "progress").items()
-            }
+            truth = reward_model.read_arrays(video, "progress")
+            arrays = {key: x[reward_model.thin(len(x), frames)] for key, x in truth.items()}
             arrays["video_embeddings"] = dino(**pixels).pooler_output.cpu().numpy()
             arrays["text_embedding"] = torch.nn.functional.normalize(tokens.mean(dim=0), dim=0).cpu().numpy()
             np.savez(draft / f"{number:06d}.npz", **arrays)
@@ -252,9 +248,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
 
-    def command(
-        convert: Callable[..., None], source: str, output: str, count: str | None = None
-    ) -> Callable[..., object]:
+    def command(convert: Callable[..., None], source: str, output: str, count: str | None = None) -> Any:
         own = commands.add_parser(convert.__name__, help=convert.__doc__, description=convert.__doc__)
         own.set_defaults(convert=convert)
         own.add_argument("source", type=Path, nargs=count, help=source)
