@@ -7,6 +7,7 @@ by a rename, so a run can die at any moment.
 """
 
 import ast
+import ctypes
 import difflib
 import errno
 import hashlib
@@ -15,6 +16,7 @@ import inspect
 import json
 import math
 import os
+import platform
 import re
 import runpy
 import shlex
@@ -325,6 +327,9 @@ def distribute(
         if cfg.compile:
             block.forward = torch.compile(block.forward)
     sharded = cfg.strategy != "ddp" and dist.is_initialized()
+    if sharded and run.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # malloc would keep each block's gathered weights after they are freed, and sharding would save no memory.
+        ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD: from 1 MB up, give it back at once
     if sharded:
         in_node = int(os.environ.get("LOCAL_WORLD_SIZE", WORLD_SIZE))
         shape = (WORLD_SIZE // in_node, in_node) if cfg.strategy == "hsdp" else (WORLD_SIZE,)
@@ -1080,7 +1085,8 @@ class Run:
         index: Json = {}
         for number, group in enumerate(groups, 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-            gathered = {name: whole(tensors[name]).cpu() for name in group}
+            wholes = ((name, whole(tensors[name])) for name in group)  # every rank takes part; the first keeps them
+            gathered = {name: tensor.cpu() for name, tensor in wholes if RANK == 0}
             if RANK == 0:
                 files |= write_tensors(gathered, draft / file)
             index |= dict.fromkeys(group, file)
