@@ -938,7 +938,8 @@ class Run:
             except wandb.errors.Error as error:
                 say(f"wandb is not online ({error}); logging offline, for `wandb sync` later")
                 self.wandb = start(mode="offline")
-            self.cleanup.enter_context(self.wandb)  # which marks the run as failed after an error
+            finish = self.wandb.finish  # not as a context manager, which would print a traceback for bad input too
+            self.cleanup.push(lambda error, *_: finish(exit_code=int(error is not None)))
             self.wandb.define_metric("*", step_metric="step")  # wandb's own step would drop the rows that are replayed
 
     def log(self, step: int, row: Json) -> None:

@@ -1091,7 +1091,8 @@ class Reward:
 def draw_curve(video: Video, curve: np.ndarray, path: Path) -> None:
     if figure := new_figure(10, 4, path):
         film, axes = figure.subplots(2, height_ratios=[1, 2])
-        film.imshow(np.hstack([resize(frame, 160) for frame in some_frames(video, 8)[0]]))
+        stills = [np.pad(resize(x, 160), ((0, 0), (3, 3), (0, 0))) for x in some_frames(video, 8)[0]]
+        film.imshow(np.hstack(stills), aspect="auto")
         film.set_title(video.row["task"], parse_math=False)
         film.axis("off")
         axes.plot(curve, label=["progress", "chance of success"])
