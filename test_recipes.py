@@ -2567,6 +2567,20 @@ def test_a_pickled_array_is_never_opened(zarr_format, changes, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@cases("recipe", ["vla", "reward_model", POLICY])
+@cases("fault", ["truncated", "pickled", "unequal"])
+def test_a_broken_npz_names_its_place(recipe, fault, tmp_path):
+    arrays = cloud_arrays(12) | {"frames": random_frames(12), "progress": np.zeros(12)}
+    changes = {"pickled": np.array([print] * 12), "unequal": np.zeros(11)}
+    arrays |= dict.fromkeys(["action", "progress"], changes[fault]) if fault in changes else {}
+    np.savez(file := tmp_path / "0.npz", **arrays)
+    file.write_bytes(file.read_bytes()[: -99 if fault == "truncated" else None])
+    write_jsonl(tmp_path / "episodes.jsonl", [{"task": "lift", "frames": "0.npz"}])
+    message = refused(recipe, tmp_path / "run", f"data={tmp_path}")
+    causes = {"truncated": "BadZipFile", "pickled": "allow_pickle=False", "unequal": "equally|for each frame"}
+    assert re.search("0.npz|line 1", message) and re.search(causes[fault], message)
+
+
 def test_windows_statistics_and_dropped_points(tmp_path, capsys):
     arrays = cloud_arrays() | {"action": np.arange(30.0)[:, None], "state": np.c_[np.arange(30.0), np.ones(30)]}
     arrays["point_cloud"][:, 3] = np.nan
