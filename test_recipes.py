@@ -2744,10 +2744,11 @@ def test_closed_loop_scores_and_their_controls(tmp_path):
 def test_meta_world_is_seeded_leaks_nothing_and_replays(tmp_path):
     import zarr
 
-    meta_world.write_demonstrations(tmp_path / "push.zarr", "push", 1, wide=True)
-    stored, env = zarr.open_group(tmp_path / "push.zarr")["data"], meta_world.MetaWorld("push", wide=True)
-    places = [(env.reset(seed=seed), env.everything[4])[1] for seed in range(20)]
-    assert len(set(places)) == 20 and np.ptp(places) > 0.35
+    wide = meta_world.MetaWorld("push", wide=True)
+    places = np.array([(wide.reset(seed=seed), wide.everything[[4, -3]])[1] for seed in range(20)])  # puck and goal
+    assert len(set(places[:, 0])) == 20 and np.ptp(places, axis=0).min() > 0.35
+    meta_world.write_demonstrations(tmp_path / "push.zarr", "push", 1, wide=False)
+    stored, env = zarr.open_group(tmp_path / "push.zarr")["data"], meta_world.MetaWorld("push")
     seen, _ = env.reset(seed=0)
     cloud = seen["point_cloud"]()
     assert (cloud == stored["point_cloud"][0]).all() and cloud[:6, :3].mean(axis=0) == pytest.approx(

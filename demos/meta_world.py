@@ -98,6 +98,8 @@ def write_demonstrations(folder: Path, task: str, count: int, wide: bool) -> Non
         if len(episodes) == count:
             break
     common.check(len(episodes) == count, f"the scripted expert mostly fails at {task} here; try wide=false")
+    if seed >= count:
+        common.say(f"{task}: left out {seed + 1 - count} layouts on which the scripted expert failed")
     store = common.need("zarr", "sim").open_group(folder, mode="a", zarr_format=2)
     store.create_array("meta/episode_ends", data=np.cumsum([len(steps) for steps in episodes]))
     for key in episodes[0][0]:
