@@ -1,8 +1,8 @@
 """A speech LM, after Ultravox (Fixie.ai 2024, github.com/fixie-ai/ultravox): a frozen LLM learns to listen.
 
 Whisper's encoder (Radford et al. 2022) turns a clip into frames, and a small projector turns every 8 frames into one
-vector that the LLM reads in place of a word. By default only the projector trains, so the LLM keeps all that it knows,
-and follows instructions about speech that it has only ever met about text.
+vector that the LLM reads in place of a word. Pretrained towers are frozen by default, so the LLM keeps all that it
+knows, and follows instructions about speech that it has only ever met about text.
 
     clip -> log-mel -> encoder -> stack 8 frames -> projector
                                                         |
