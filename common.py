@@ -32,7 +32,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
@@ -44,8 +44,6 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.distributed import fsdp
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
@@ -299,6 +297,21 @@ def lr_factor(run: "Run", step: int) -> float:
 # ----------------------------------------------------------------------------------------------------------- processes
 
 
+def choose_device(device: str, precision: str) -> tuple[torch.device, bool]:
+    """This rank's device, and whether to compute in bf16."""
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return torch.device(
+            "cpu"
+        ), torch.cpu._is_avx512_bf16_supported() if precision == "auto" else precision == "bf16"
+    index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    check(index < gpus, f"device=cuda needs a GPU for each process and there are {gpus}; try device=cpu")
+    torch.cuda.set_device(index)
+    bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if precision == "auto" else precision == "bf16"
+    # Under bf16, what stays in fp32 may use tensor cores. precision=fp32 means every digit.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = bf16
+    return torch.device("cuda", index), bf16
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's value, on every rank. It also serves as a barrier."""
     values = [value] * WORLD_SIZE
@@ -325,12 +338,17 @@ def distribute(
         if cfg.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if cfg.compile:
-            block.forward = torch.compile(block.forward)
+            block.forward = torch.compile(block.forward, dynamic=True)  # lengths differ from batch to batch
     sharded = cfg.strategy != "ddp" and dist.is_initialized()
-    if sharded and run.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # malloc would keep each block's gathered weights after they are freed, and sharding would save no memory.
-        ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD: from 1 MB up, give it back at once
+    if run.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Each step would fetch its large tensors' pages from the kernel anew, so malloc keeps them. Under FSDP it must
+        # give them back, or each block's gathered weights would stay, and sharding would save no memory.
+        mmap_threshold, trim_threshold = (1 << 20, 1 << 20) if sharded else (1 << 30, -1)
+        ctypes.CDLL(None).mallopt(-3, mmap_threshold)
+        ctypes.CDLL(None).mallopt(-1, trim_threshold)
     if sharded:
+        from torch.distributed import fsdp  # slow to import
+
         in_node = int(os.environ.get("LOCAL_WORLD_SIZE", WORLD_SIZE))
         shape = (WORLD_SIZE // in_node, in_node) if cfg.strategy == "hsdp" else (WORLD_SIZE,)
         mesh = dist.init_device_mesh(run.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
@@ -359,12 +377,12 @@ def sync_gradients(net: nn.Module, sync: bool) -> AbstractContextManager[Any]:
 @contextmanager
 def evaluating(run: "Run", model: nn.Module) -> Iterator[None]:
     """Ranks make unequal numbers of passes in evaluation, so FSDP gathers once: the weights must fit one device."""
-    shards = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+    shards = [module for module in model.modules() if hasattr(module, "unshard")]
     for module in shards:
         module.set_reshard_after_forward(False, recurse=False)
         module.unshard()
     model.eval()
-    with torch.no_grad(), run.autocast():
+    with torch.no_grad(), run.autocast(), torch.compiler.set_stance("force_eager"):  # too many shapes to compile
         yield
     model.train()
     for module in shards:
@@ -373,6 +391,9 @@ def evaluating(run: "Run", model: nn.Module) -> Iterator[None]:
 
 
 # ---------------------------------------------------------------------------------------------- sample order and caches
+
+
+shuffle_key = lru_cache(stable_hash)  # asked for twice a sample
 
 
 def permute(index: int, size: int, key: int) -> int:
@@ -407,12 +428,12 @@ class Stream(Dataset[Any]):
     def locate(self, position: int) -> tuple[int, int]:
         """The dataset and index at a place in the stream. Each dataset goes on through its own shuffles."""
         epoch, slot = divmod(position, sum(self.slots))
-        slot, source = permute(slot, sum(self.slots), stable_hash(self.cfg.seed, epoch)), 0
+        slot, source = permute(slot, sum(self.slots), shuffle_key(self.cfg.seed, epoch)), 0
         while slot >= self.slots[source]:
             slot, source = slot - self.slots[source], source + 1
         size = len(self.datasets[source])
         lap, index = divmod(epoch * self.slots[source] + slot, size)
-        return source, permute(index, size, stable_hash(self.cfg.seed, source, lap))
+        return source, permute(index, size, shuffle_key(self.cfg.seed, source, lap))
 
     def sample(self, position: int) -> Any:
         source, index = self.locate(position)
@@ -438,9 +459,17 @@ def ignore_signals(worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    moved = {key: value.to(device, non_blocking=True) for key, value in batch.items() if isinstance(value, Tensor)}
-    return batch | moved | {key: to_device(value, device) for key, value in batch.items() if isinstance(value, dict)}
+def convert(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to every tensor or array in nested dicts and lists."""
+    if isinstance(value, dict):
+        return {key: convert(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [convert(item, change) for item in value]
+    return change(value) if isinstance(value, Tensor | np.ndarray) else value
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return convert(batch, lambda x: torch.as_tensor(x).to(device, non_blocking=True))
 
 
 def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[list[Batch], dict[str, float]]]:
@@ -452,6 +481,8 @@ def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[
             sampler=range(first_step, run.steps),
             num_workers=run.cfg.workers,
             worker_init_fn=ignore_signals,
+            # An array comes from a worker at once, where a tensor needs a handshake. Only tensors can be pinned.
+            collate_fn=None if run.device.type == "cuda" else partial(convert, change=np.asarray),
             pin_memory=run.device.type == "cuda",
         )
     )
@@ -646,12 +677,12 @@ def open_saved(name: str | Path, method: str) -> SimpleNamespace:
     return saved
 
 
-def local_rows(tensor: Tensor) -> tuple[Tensor, int, bool]:
+def local_rows(tensor: Any) -> tuple[Tensor, int, bool]:
     """This rank's rows of a tensor, the number of the first, and whether this rank is the one to save them."""
-    if not isinstance(tensor, DTensor):
+    if not hasattr(tensor, "device_mesh"):
         return tensor.detach(), 0, RANK == 0
     shards = tensor.device_mesh.shape[-1]
-    return tensor.detach().to_local(), RANK % shards * math.ceil(len(tensor) / shards), RANK < shards  # type: ignore
+    return tensor.detach().to_local(), RANK % shards * math.ceil(len(tensor) / shards), RANK < shards
 
 
 def load_rows(tensor: Tensor, stored: Stored, name: str) -> None:
@@ -705,8 +736,8 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> Json:
     return {path.name: checksum(path)}
 
 
-def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
 
 
 # ------------------------------------------------------------------------------------------------------------- the run
@@ -726,7 +757,7 @@ class Run:
             names += re.findall(r"[\w-]+", typed.get(keys.named_by, ""))
             cfg.out_dir = str(Path("out", "_".join(names)[:100]))
         self.out_dir = Path(cfg.out_dir).expanduser()
-        self.start_devices()
+        self.device, self.bf16 = choose_device("cpu" if cfg.mode == "prepare" else cfg.device, cfg.precision)
 
         self.lock = filelock.FileLock(self.out_dir / ".lock")
         self.saved: SimpleNamespace | None = None  # where the weights come from, if not from a public base
@@ -744,19 +775,6 @@ class Run:
         self.metrics: Json = {}  # of the latest evaluation
         self.losses: dict[str, Tensor] = {}  # of the current step
         self.window: dict[str, float] = Counter()  # type: ignore  # sums since the last logged step
-
-    def start_devices(self) -> None:
-        cfg = self.cfg
-        cuda = cfg.mode != "prepare" and (cfg.device == "cuda" or cfg.device == "auto" and torch.cuda.is_available())
-        self.device = torch.device("cpu")
-        native_bf16 = torch.cpu._is_avx512_bf16_supported()
-        if cuda:
-            index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-            check(index < gpus, f"device=cuda needs a GPU for each process and there are {gpus}; try device=cpu")
-            self.device = torch.device("cuda", index)
-            torch.cuda.set_device(self.device)
-            native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        self.bf16 = cfg.precision == "bf16" or (cfg.precision == "auto" and native_bf16)
 
     def find_weights(self, typed: Json) -> None:
         cfg, named = self.cfg, self.cfg.resume_from or self.cfg.init_from

@@ -31,6 +31,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -38,7 +39,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
 import common
@@ -320,19 +320,30 @@ def example(window: np.ndarray, places: np.ndarray, shown: np.ndarray | int = MA
     return {"tokens": tokens, "selected": places + 1, "targets": window[places].astype(np.int64)}
 
 
+def spans(lengths: list[int]) -> Batch:
+    """How a packed row divides into proteins. The lengths stay on the CPU, where slicing needs them."""
+    return {
+        "bounds": torch.tensor([0, *accumulate(lengths)], dtype=torch.int32),
+        "lengths": lengths,
+        "most": max(lengths),
+    }
+
+
 def collate(samples: list[Json]) -> Batch:
     """Pack proteins end to end. Lengths vary so much that padding would be half of a batch or more."""
     lengths = [len(sample["tokens"]) for sample in samples]
-    bounds = np.cumsum([0, *lengths], dtype=np.int32)
+    starts = accumulate(lengths[:-1], initial=0)
     arrays = {
         "tokens": np.concatenate([sample["tokens"] for sample in samples]),  # (N,)
         "protein": np.repeat(np.arange(len(samples)), lengths),  # (N,): whose each token is
-        "bounds": bounds,  # (B + 1,): where each protein starts
-        "selected": np.concatenate([s["selected"] + start for s, start in zip(samples, bounds, strict=False)]),  # (M,)
+        "selected": np.concatenate([s["selected"] + start for s, start in zip(samples, starts, strict=True)]),  # (M,)
         "targets": np.concatenate([sample["targets"] for sample in samples]),  # (M,)
     }
-    counts = {"masked": len(arrays["targets"]), "tokens": sum(lengths)}
-    return {key: torch.from_numpy(array) for key, array in arrays.items()} | {"lengths": lengths, "counts": counts}
+    return {key: torch.from_numpy(array) for key, array in arrays.items()} | {
+        "spans": spans(lengths),
+        "selected_spans": spans([len(sample["selected"]) for sample in samples]),
+        "counts": {"masked": len(arrays["targets"]), "tokens": sum(lengths)},
+    }
 
 
 def load_data(cfg: Config, run: common.Run) -> tuple[list[Proteins], dict[str, Proteins], Scan | None, Json]:
@@ -432,28 +443,32 @@ class LoRALinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        return y + F.linear(F.linear(x, self.lora_a), self.lora_b) * self.scale if self.scale else y
+        return y + F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b) if self.scale else y
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021)."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021).
+
+    (a, b) becomes (a cos - b sin, b cos + a sin). The minus comes with the angles: those of the first half are negated.
+    """
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).type_as(x)
 
 
-@torch.compiler.disable  # the lengths differ in every batch, and would be compiled anew each time
-def attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, lengths: list[int]) -> Tensor:
-    """Attention within each protein of a packed row: (N, H, E) three times -> (N, H, E)."""
-    if has_flash_kernel(v):
-        return varlen_attn(q, k, v, bounds, bounds, max(lengths), max(lengths))  # type: ignore[return-value]
+def attention(q: Tensor, k: Tensor, v: Tensor, of_q: Batch, of_k: Batch, flash: bool) -> Tensor:
+    """Attention within each protein of a packed row: q (M or N, H, E), k and v (N, H, E), and their spans."""
+    if flash and len(q):
+        from torch.nn.attention.varlen import varlen_attn  # slow to import
+
+        return varlen_attn(q, k, v, of_q["bounds"], of_k["bounds"], of_q["most"], of_k["most"])  # type: ignore
     # One protein at a time costs the sum of the squared lengths; a mask over the row would cost the square of the sum.
     with torch.autocast(v.device.type, enabled=False):  # a CPU does this faster in fp32
-        proteins = zip(*(x.float().transpose(0, 1)[None].split(lengths, dim=2) for x in (q, k, v)), strict=True)
-        return torch.cat([F.scaled_dot_product_attention(*qkv)[0].transpose(0, 1) for qkv in proteins])
+        parts = [x.float()[None].split(of["lengths"], dim=1) for x, of in ((q, of_q), (k, of_k), (v, of_k))]
+        proteins = [[x.transpose(1, 2) for x in qkv] for qkv in zip(*parts, strict=True)]  # each (1, H, length, E)
+        return torch.cat([F.scaled_dot_product_attention(*qkv).transpose(1, 2) for qkv in proteins], dim=1).squeeze(0)
 
 
-def has_flash_kernel(v: Tensor) -> bool:
-    fits = v.is_cuda and v.dtype == torch.bfloat16 and v.shape[-1] % 8 == 0 and v.shape[-1] <= 256
+def has_flash_kernel(device: torch.device, head_size: int) -> bool:
+    fits = device.type == "cuda" and torch.is_autocast_enabled("cuda") and head_size % 8 == 0 and head_size <= 256
     return fits and torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
@@ -465,10 +480,15 @@ class Block(nn.Module):
         self.query, self.key, self.value, self.out = (linear(arch.width, arch.width) for _ in range(4))
         self.up, self.down = linear(arch.width, arch.mlp), linear(arch.mlp, arch.width)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: Tensor, lengths: list[int]) -> Tensor:
-        h = self.attention_norm(x)  # (N, D)
-        q, k, v = (layer(h).unflatten(1, (self.heads, -1)) for layer in (self.query, self.key, self.value))
-        x = x + self.out(attention(rotary(q, cos, sin), rotary(k, cos, sin), v, bounds, lengths).flatten(1))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch, last: bool, flash: bool) -> Tensor:
+        """(N, D) -> (N, D). Nothing reads the last block but at the selected places, so that gives only (M, D)."""
+        h, heads = self.attention_norm(x), (self.heads, -1)
+        k, v = rotary(self.key(h).unflatten(1, heads), cos, sin), self.value(h).unflatten(1, heads)
+        if last:
+            x, h, cos, sin = (t.index_select(0, batch["selected"]) for t in (x, h, cos, sin))
+        q = rotary(self.query(h).unflatten(1, heads), cos, sin)
+        h = attention(q, k, v, batch["selected_spans" if last else "spans"], batch["spans"], flash)
+        x = x + self.out(h.flatten(1))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
@@ -486,18 +506,19 @@ class Model(nn.Module):
 
     def forward(self, batch: Batch, logits: bool = True) -> Tensor:
         """The logits (M, V) at the selected places; or, with logits=False, the vectors (M, D) there."""
-        tokens, protein, bounds = batch["tokens"], batch["protein"], batch["bounds"]
+        tokens, protein, bounds = batch["tokens"], batch["protein"], batch["spans"]["bounds"]
         x = self.embed(tokens)  # (N, D)
         if self.arch.token_dropout:  # like dropout, and also in evaluation: the sum stays as with 12% masked
             masked = (tokens == MASK).float()
             share = masked.new_zeros(len(bounds) - 1).index_add(0, protein, masked) / bounds.diff()  # (B,)
             x = x * ((1 - masked) * (1 - 0.15 * 0.8) / (1 - share[protein]))[:, None]
         positions = torch.arange(len(tokens), device=x.device) - bounds[protein]  # from 0 in each protein
-        angles = positions[:, None, None] * torch.tensor(self.arch.frequencies, device=x.device)  # (N, 1, E / 2)
-        cos, sin = angles.cos(), angles.sin()
+        frequencies = torch.tensor(self.arch.frequencies).to(x.device, non_blocking=True)
+        angles = positions[:, None, None] * torch.cat([-frequencies, frequencies])  # (N, 1, E)
+        cos, sin, flash = angles.cos(), angles.sin(), has_flash_kernel(x.device, angles.shape[-1])
         for block in self.blocks:
-            x = block(x, cos, sin, bounds, batch["lengths"])
-        x = self.norm(x[batch["selected"]])
+            x = block(x, cos, sin, batch, block is self.blocks[-1], flash)
+        x = self.norm(x)
         if not logits:
             return x
         return F.linear(self.head_norm(F.gelu(self.head_dense(x))), self.embed.weight, self.head_bias).float()

@@ -216,12 +216,13 @@ def preprocess(clouds: np.ndarray, cfg: Config, where: str, dropped: Counter[str
 
     order = np.argsort(~kept, axis=1, kind="stable")[:, : kept.sum(axis=1).max()]  # the kept ones first
     clouds, kept = np.take_along_axis(clouds, order[..., None], 1), np.take_along_axis(kept, order, 1)
-    x, y, z = np.where(kept, clouds[..., :3].transpose(2, 0, 1), 0).copy()
+    xyz = np.where(kept[:, None], clouds[..., :3].transpose(0, 2, 1), 0).copy()  # (N, 3, points)
     nearest, frames, taken = np.where(kept, np.float32(np.inf), -1), np.arange(len(clouds)), []
+    offsets = np.empty_like(xyz)
     for _ in range(cfg.points):
         taken.append(far := nearest.argmax(axis=1))
-        at = (frames, far, None)
-        np.minimum(nearest, (x - x[at]) ** 2 + (y - y[at]) ** 2 + (z - z[at]) ** 2, out=nearest)
+        np.subtract(xyz, xyz[frames, :, far, None], out=offsets)
+        np.minimum(nearest, np.einsum("ncp,ncp->np", offsets, offsets), out=nearest)
     return clouds[frames[:, None], np.stack(taken, axis=1)]
 
 
@@ -517,7 +518,15 @@ class Stems(nn.Module):
 
     def forward(self, part: Batch) -> Tensor:
         """(B, H, P, C) and (B, H, S) -> (B, 2, H, tokens, D)"""
-        points = self.per_point(part["cloud"].flatten(0, 1))
+        points = part["cloud"].flatten(0, 1)
+        if self.training and points.shape[1] > 4 * self.cloud.in_features:
+            # Only the points that win a maximum get a gradient, so find those first and leave the others out.
+            with torch.no_grad():
+                winners = torch.cat(
+                    [self.per_point(some).max(dim=1).indices for some in points.split(64 if points.is_cuda else 1)]
+                )
+            points = torch.cat([points[:, : self.single_points], points.take_along_dim(winners[..., None], 1)], dim=1)
+        points = self.per_point(points)
         # The maximum does not depend on the points' order. The first points are the farthest apart.
         cloud = self.cloud(torch.cat([points.max(dim=1, keepdim=True).values, points[:, : self.single_points]], dim=1))
         state = self.state(part["state"].flatten(0, 1)[:, None])
@@ -653,7 +662,7 @@ class Model(nn.Module):
         zero = sum(0 * p.flatten()[0] for i in absent for net in (self.stems, self.heads) for p in net[i].parameters())
         guesses = []
         for part, head, c in self.conditions(batch["domains"]):
-            alpha_bar = part["noise"].new_tensor(ALPHA_BAR)[part["t"], None, None]
+            alpha_bar = torch.from_numpy(ALPHA_BAR).to(part["noise"], non_blocking=True)[part["t"], None, None]
             noisy = alpha_bar.sqrt() * part["action"] + (1 - alpha_bar).sqrt() * part["noise"]
             guesses.append(head(noisy, part["t"], c, part["past"]).float() + zero)
         return guesses

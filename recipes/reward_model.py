@@ -19,7 +19,7 @@ Departures from the papers: a caption loss, which stands in for pretraining when
 prompt for single clips and pairs; a rewound clip shares its start and peak with its rival; episodes of different
 quality are compared whole; the success loss is balanced. docs/reward_model.md has the rest.
 
-Shapes: B batch, C clips in it (one or two a sample), T frames in a clip, P pixels a side, n tokens a frame, L tokens,
+Shapes: B batch, C clips in it (one or two a sample), F different frames in those, T frames in a clip, P pixels a side, n tokens a frame, L tokens,
 D backbone width, W width that the heads read, K bins, N frames in an episode.
 """
 
@@ -77,7 +77,8 @@ config = {
     "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
     "quantize": 0,  # under LoRA, hold the public decoder in 4 or 8 bits; 0: as it is
     # Training
-    "freeze_vision": False,  # never train the tower, and compute its features only once
+    "freeze_vision": False,  # never train the tower
+    "cache_features": True,  # run a frozen tower over each frame only once; false, for data that is seen only once
     "caption_weight": 0.5,  # of a loss that guesses the instruction's words from each frame alone; 0: as published
     "dropout": 0.0,  # in the heads, and in ReWiND's transformer
     "steps": 4200,  # optimizer steps
@@ -109,7 +110,7 @@ KEYS = common.Keys(
     model="""target model backbone features clip_frames image_size patch_size width layers heads bins lora_rank
         lora_alpha quantize""".split(),
     carried="demo_episodes episode_frames success_cutoff freeze_vision".split(),
-    free=["task"],
+    free=["task", "cache_features"],
     rules={
         "target": common.one_of("absolute_first_frame", "absolute_wrt_total_frames", "relative_first_frame"),
         "model": common.one_of("robometer", "rewind"),
@@ -492,10 +493,15 @@ def padded(rows: list[list[int]]) -> Tensor:
 
 
 def collate(samples: list[Json]) -> Batch:
+    """A clip and its rewound rival have frames in common, so the batch holds each frame once."""
     sizes = torch.tensor([len(sample["clips"]) for sample in samples])
+    shown = [frame for sample in samples for clip in sample["clips"] for frame in clip]
+    first: dict[bytes, int] = {}
+    kept, numbers = np.unique([first.setdefault(x.tobytes(), i) for i, x in enumerate(shown)], return_inverse=True)
     batch: Batch = {
-        "clips": torch.from_numpy(np.stack([clip for sample in samples for clip in sample["clips"]])),  # (C, T, ...)
-        "a": sizes.cumsum(0) - sizes,  # (B,): which of them is each sample's first clip,
+        "frames": torch.from_numpy(np.stack([shown[i] for i in kept])),  # (F, P, P, 3), or their features
+        "clips": torch.from_numpy(numbers).view(int(sizes.sum()), -1),  # (C, T), in F
+        "a": sizes.cumsum(0) - sizes,  # (B,): which clip is each sample's first,
         "b": sizes.cumsum(0) - 1,  # and its last
         "ids": padded([sample["ids"] for sample in samples]),  # (B, L)
     }
@@ -616,13 +622,21 @@ class LoRALinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        return y + F.linear(F.linear(x, self.lora_a), self.lora_b) * self.scale if self.scale else y
+        return y + F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b) if self.scale else y
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021)."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021).
+
+    (a, b) becomes (a cos - b sin, b cos + a sin). The minus comes with the angles: those of the first half are negated.
+    """
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).type_as(x)
+
+
+def splice(x: Tensor, places: Tensor, vectors: Tensor) -> Tensor:
+    """x (B, L, D), with `vectors` (..., D) in turn where `places` (B, L) is true. masked_scatter would stall a GPU."""
+    turn = (places.flatten().cumsum(dim=0) - 1).clamp(min=0).view_as(places)
+    return torch.where(places[..., None], F.embedding(turn, vectors.flatten(0, -2).type_as(x)), x)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -716,13 +730,15 @@ class Robometer(nn.Module):
         """(C, T, n, D) -> the outputs at A's PROG tokens (B, T, W), and at the last token (B, W)"""
         arch, ids = self.arch, batch["ids"]
         x = torch.where(ids[..., None] < 0, self.markers((-1 - ids).clamp(min=0)), self.embed_tokens(ids.clamp(min=0)))
-        x = x.masked_scatter(ids[..., None] == IMAGE, seen.float())
+        x = splice(x, ids == IMAGE, seen)
         frequencies = arch.theta ** -(torch.arange(0, arch.head_dim, 2, device=x.device) / arch.head_dim)
-        angles = torch.arange(ids.shape[1], device=x.device)[:, None] * frequencies  # (L, head size / 2)
+        angles = torch.arange(ids.shape[1], device=x.device)[:, None] * torch.cat([-frequencies, frequencies])
+        cos, sin = angles.cos(), angles.sin()  # (L, head size)
         for layer in self.layers:
-            x = layer(x, angles.cos(), angles.sin())
-        at_frames = x[ids == PROG].unflatten(0, seen.shape[:2])[batch["a"]]
-        return self.norm(at_frames), self.norm(x[torch.arange(len(x)), (ids != PAD).sum(dim=1) - 1])
+            x = layer(x, cos, sin)
+        progs, last = (ids != PROG).int().argsort(dim=1, stable=True), (ids != PAD).sum(dim=1, keepdim=True) - 1
+        x = self.norm(x.take_along_dim(torch.cat([progs[:, : seen.shape[1]], last], dim=1)[..., None], dim=1))
+        return x[:, :-1], x[:, -1]
 
 
 class ReWiND(nn.Module):
@@ -796,11 +812,12 @@ class Model(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Logits: progress (B, T, K), success (B, T), preference (B,), and for training caption (C, T, words)."""
-        if "frames" in batch:  # the tower alone, for what is used many times
-            return {"features": self.eyes(batch["frames"]).float()}
-        seen = batch["clips"]  # pixels, or features already
-        if seen.dtype == torch.uint8:
-            seen = self.eyes(seen.flatten(0, 1)).unflatten(0, seen.shape[:2])
+        seen = batch["frames"]
+        if seen.dtype == torch.uint8:  # pixels, not features
+            seen = self.eyes(seen)
+        if "clips" not in batch:  # the tower alone, for what is used many times
+            return {"features": seen.float()}
+        seen = seen.index_select(0, batch["clips"].flatten()).unflatten(0, batch["clips"].shape)
         at_frames, at_end = self.reader(seen, batch)
         logits = {
             "progress": self.heads["progress"](at_frames),
@@ -1138,7 +1155,7 @@ def main(cfg: Config, run: common.Run) -> None:
     assets = describe_model(cfg, run.saved)
     train_sets, val_sets = load_data(cfg, assets) if cfg.mode != "predict" else ([], {})
     base = public_weights(cfg, assets)
-    if cfg.freeze_vision and cfg.features == "tower" and cfg.mode != "predict":
+    if cfg.freeze_vision and cfg.cache_features and cfg.features == "tower" and cfg.mode != "predict":
         cache_features([*train_sets, *val_sets.values()], run, assets, base)
     if cfg.mode == "prepare":
         return common.say(f"ready: {sum(map(len, train_sets)):,} training videos, cached in {cfg.cache_dir}")

@@ -334,10 +334,11 @@ class Chat:
     def hearing(self, prompt: str, pcm: np.ndarray) -> Json:
         """The student's input. Each chunk of up to 30 s is encoded by itself, and gives its own audio tokens."""
         chunks = log_mel(pcm, self.sizes["mels"]).split(2 * self.sizes["positions"])
-        count = sum(math.ceil(len(chunk) / (2 * self.cfg.stack)) for chunk in chunks)
+        sizes = [math.ceil(len(chunk) / (2 * self.cfg.stack)) for chunk in chunks]
         before, after = map(self.encode, self.around(prompt))
-        ids = self.opening + before + [AUDIO] * count + after + self.closing
-        return {"chunks": chunks, "student": ids, "room": self.room(self.pace * math.ceil(len(pcm) / (16 * HOP)))}
+        ids = self.opening + before + [AUDIO] * sum(sizes) + after + self.closing
+        room = self.room(self.pace * math.ceil(len(pcm) / (16 * HOP)))
+        return {"chunks": chunks, "sizes": sizes, "student": ids, "room": room}
 
     def reading(self, prompt: str, text: str) -> Json:
         """The teacher's input."""
@@ -440,6 +441,10 @@ def collate(samples: list[Json]) -> Batch:
     if chunks := [chunk for sample in samples for chunk in sample.get("chunks", [])]:
         batch["mel"] = nn.utils.rnn.pad_sequence(chunks, batch_first=True)  # (C, F, M)
         batch["frames"] = torch.tensor([len(chunk) for chunk in chunks])
+        sizes = torch.tensor([size for sample in samples for size in sample["sizes"]])
+        batch["heard"] = (
+            within(sizes, int(sizes.max())).flatten().nonzero()[:, 0]
+        )  # the audio tokens that are no padding
     batch["labels"] = torch.tensor([token for reply in replies for token in reply])  # (N,)
     batch["ends"] = torch.tensor([len(reply) for reply in replies]).cumsum(0) - 1  # (B,), in N
     return batch | {"counts": {"reply": len(batch["labels"]), "end": len(samples)}}
@@ -539,7 +544,7 @@ class LoRALinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        return y + F.linear(F.linear(x, self.lora_a), self.lora_b) * self.scale if self.scale else y
+        return y + F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b) if self.scale else y
 
 
 Linear = Callable[[str, int, int, bool], nn.Module]  # makes a layer from its name, inputs, outputs and bias
@@ -573,9 +578,17 @@ def merge_adapters(module: nn.Module) -> None:
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021)."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021).
+
+    (a, b) becomes (a cos - b sin, b cos + a sin). The minus comes with the angles: those of the first half are negated.
+    """
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).type_as(x)
+
+
+def splice(x: Tensor, places: Tensor, vectors: Tensor) -> Tensor:
+    """x (B, L, D), with `vectors` (..., D) in turn where `places` (B, L) is true. masked_scatter would stall a GPU."""
+    turn = (places.flatten().cumsum(dim=0) - 1).clamp(min=0).view_as(places)
+    return torch.where(places[..., None], F.embedding(turn, vectors.flatten(0, -2).type_as(x)), x)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -630,10 +643,10 @@ class Projector(nn.Module):
         self.ln_pre, self.linear_1 = nn.RMSNorm(stack * inputs, 1e-6), nn.Linear(stack * inputs, width, bias=False)
         self.ln_mid, self.linear_2 = nn.RMSNorm(width // 2, 1e-6), nn.Linear(width // 2, outputs, bias=False)
 
-    def forward(self, x: Tensor, frames: Tensor) -> Tensor:
-        """(C, F / 2, E) -> (audio tokens, D): those of every chunk in turn, without padding."""
+    def forward(self, x: Tensor) -> Tensor:
+        """(C, F / 2, E) -> (C, audio tokens, D)"""
         x = F.pad(x, (0, 0, 0, -x.shape[1] % self.stack)).reshape(len(x), -1, self.stack * x.shape[2])
-        value, gate = self.linear_1(self.ln_pre(x[within(frames / (2 * self.stack), x.shape[1])])).chunk(2, dim=-1)
+        value, gate = self.linear_1(self.ln_pre(x)).chunk(2, dim=-1)
         return self.linear_2(self.ln_mid((value * F.silu(gate)).float()))
 
 
@@ -666,7 +679,9 @@ class DecoderBlock(nn.Module):
         k = rotary(self.k_norm(split_heads(self.k_proj(h), self.kv_heads).float()), cos, sin).type_as(v)
         if past is not None:
             k, v = (torch.cat([old.expand(len(x), -1, -1, -1), new], 2) for old, new in zip(past, (k, v), strict=True))
-        h = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+        # Not enable_gqa: together with a mask, it would rule out a GPU's fused kernels.
+        shared = (t.repeat_interleave(self.heads // self.kv_heads, dim=1) for t in (k, v))
+        h = F.scaled_dot_product_attention(q, *shared, visible)
         x = x + self.o_proj(h.transpose(1, 2).flatten(2))
         h = self.post_attention_layernorm(x)
         return x + self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h)), (k, v)
@@ -697,10 +712,11 @@ class LLM(nn.Module):
         """Read (B, L) more tokens. Padding may lie anywhere: nothing sees it, and it takes up no position."""
         x = self.embed_tokens(ids.clamp(min=0)).float()
         if audio is not None:
-            x = x.masked_scatter(ids[..., None] == AUDIO, audio.float())
+            x = splice(x, ids == AUDIO, audio)
         real, pasts = cache or (ids[:, :0].bool(), [None] * len(self.layers))
         old, real = real.shape[1], torch.cat([real.expand(len(ids), -1), ids != PAD], dim=1)
-        angles = (real.cumsum(dim=1)[:, None, old:, None] - 1) * self.frequencies(x.device)  # (B, 1, L, head size / 2)
+        omega = self.frequencies(x.device)
+        angles = (real.cumsum(dim=1)[:, None, old:, None] - 1) * torch.cat([-omega, omega])  # (B, 1, L, head size)
         visible = real[:, None, None].expand(-1, 1, ids.shape[1], -1).tril(old)  # (B, 1, L, old + L)
         cos, sin, presents = angles.cos(), angles.sin(), []
         for layer, past in zip(self.layers, pasts, strict=True):
@@ -736,7 +752,8 @@ class Model(nn.Module):
                     parameter.data = parameter.data.bfloat16()
 
     def listen(self, batch: Batch) -> tuple[Tensor, Cache]:
-        return self.llm(batch["student"], self.projector(self.encoder(batch["mel"], batch["frames"]), batch["frames"]))
+        audio = self.projector(self.encoder(batch["mel"], batch["frames"]))
+        return self.llm(batch["student"], audio.flatten(0, 1)[batch["heard"]])
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The student's logits (N, V), and the teacher's if the batch has transcripts."""

@@ -746,13 +746,21 @@ class LoRALinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        return y + F.linear(F.linear(x, self.lora_a), self.lora_b) * self.scale if self.scale else y
+        return y + F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b) if self.scale else y
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021)."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+    """Turn each pair (i, i + half) of a head by an angle that grows with the position (Su et al. 2021).
+
+    (a, b) becomes (a cos - b sin, b cos + a sin). The minus comes with the angles: those of the first half are negated.
+    """
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).type_as(x)
+
+
+def splice(x: Tensor, places: Tensor, vectors: Tensor) -> Tensor:
+    """x (B, L, D), with `vectors` (..., D) in turn where `places` (B, L) is true. masked_scatter would stall a GPU."""
+    turn = (places.flatten().cumsum(dim=0) - 1).clamp(min=0).view_as(places)
+    return torch.where(places[..., None], F.embedding(turn, vectors.flatten(0, -2).type_as(x)), x)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -853,13 +861,14 @@ class Backbone(nn.Module):
         for place, vector in own_tokens.items():
             x = torch.where(ids[..., None] == place, vector, x)
         x = x * arch.width**0.5 if self.gemma else x
-        x = x.masked_scatter(ids[..., None] == IMAGE, self.projector(self.tower(images.flatten(0, 1))).type_as(x))
+        x = splice(x, ids == IMAGE, self.projector(self.tower(images.flatten(0, 1))))
         frequencies = arch.theta ** -(torch.arange(0, arch.head_dim, 2, device=x.device) / arch.head_dim)
-        angles = torch.arange(ids.shape[1], device=x.device)[:, None] * frequencies  # (L, head size / 2)
+        angles = torch.arange(ids.shape[1], device=x.device)[:, None] * torch.cat([-frequencies, frequencies])
+        cos, sin = angles.cos(), angles.sin()  # (L, head size)
         # SmolVLM was trained causally, which also hides the padding; the others look both ways.
         visible = (ids != PAD)[:, None, None] if arch.family in ("tiny", "paligemma") else None
         for layer in self.layers:
-            x = layer(x, angles.cos(), angles.sin(), visible)
+            x = layer(x, cos, sin, visible)
         return self.norm(x)
 
 
@@ -978,11 +987,11 @@ class Model(nn.Module):
         if self.embed_fov is not None:
             own_tokens[FOV] = self.embed_fov(batch["fov"])[:, None]
         hidden = self.backbone(batch["images"], batch["ids"], own_tokens)
-        return hidden[torch.arange(len(hidden)), (batch["ids"] != PAD).sum(dim=1) - 1]
+        return (hidden * (batch["ids"] == COGNITION)[..., None]).sum(dim=1)
 
     def forward(self, batch: Batch) -> Tensor:
         """The head's guess (B, R, T, A) for each noisy copy of each recorded chunk."""
-        alpha_bar = batch["noise"].new_tensor(ALPHA_BAR)[batch["t"]][..., None, None]
+        alpha_bar = torch.from_numpy(ALPHA_BAR).to(batch["noise"], non_blocking=True)[batch["t"], None, None]
         noisy = alpha_bar.sqrt() * batch["action"][:, None] + (1 - alpha_bar).sqrt() * batch["noise"]
         return self.head(noisy, batch["t"], self.think(batch), batch["drop_z"], batch)
 
