@@ -343,9 +343,9 @@ def distribute(
     if run.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Each step would fetch its large tensors' pages from the kernel anew, so malloc keeps them. Under FSDP it must
         # give them back, or each block's gathered weights would stay, and sharding would save no memory.
-        mmap_threshold, trim_threshold = (1 << 20, 1 << 20) if sharded else (1 << 30, -1)
-        ctypes.CDLL(None).mallopt(-3, mmap_threshold)
-        ctypes.CDLL(None).mallopt(-1, trim_threshold)
+        mmap_threshold, mmap_max, trim_threshold = -3, -4, -1
+        for option in [(mmap_threshold, 1 << 20)] if sharded else [(mmap_max, 0), (trim_threshold, -1)]:
+            ctypes.CDLL(None).mallopt(*option)
     if sharded:
         from torch.distributed import fsdp  # slow to import
 

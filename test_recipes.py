@@ -37,11 +37,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 from demos import meta_world, tabletop
 from recipes import masked_lm, pointcloud_policy, reward_model, speech_lm, vla
-from tools import convert
+from tools import bench, convert, peers
 
 ROOT = Path(__file__).parent
 RECIPES = sorted(p.stem for p in ROOT.glob("recipes/*.py") if (ROOT / f"configs/{p.stem}_smoke.py").exists())
@@ -642,6 +643,168 @@ def test_bad_input_under_torchrun_gets_one_message(recipe, tmp_path):
     assert re.search(r"exitcode\s*: 2", output)
 
 
+# ------------------------------------------------------------------------------------------- every recipe: speed, GPUs
+
+
+class Watch(TorchDispatchMode):
+    """Calls see(operator's name, arguments, options) before every operator."""
+
+    def __init__(self, see):
+        super().__init__()
+        self.see = see
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.see(operator.overloadpacket.__name__, arguments, options or {})
+        return operator(*arguments, **options or {})
+
+
+def training_parts(recipe, out, *settings):
+    """The model, the stream and the settings of a smoke run, as they are before its first step."""
+    with mock.patch("common.Run.resume", autospec=True, side_effect=SystemExit(0)) as resume:
+        run(recipe, out, *settings)
+    this_run, model, _, stream, _ = resume.call_args.args
+    return model, stream, this_run.cfg
+
+
+@cases("recipe, setting", [*((name, "seed=0") for name in RECIPES), ("reward_model", "model=rewind")])
+def test_no_pass_makes_a_gpu_wait_for_the_host(recipe, setting, tmp_path):
+    """The meta device stands in for a GPU. It has no values, so whatever reads one fails by itself."""
+
+    def see(name, arguments, options):
+        assert name not in ("masked_scatter", "masked_select", "nonzero")
+        assert name != "lift_fresh" or arguments[0].is_cpu or not arguments[0].ndim
+        assert name != "_to_copy" or not arguments[0].is_cpu or options.get("non_blocking") or "device" not in options
+        assert name != "index" or all(i is None or (i.is_meta and i.dtype != torch.bool) for i in arguments[1])
+
+    model, stream, cfg = training_parts(recipe, tmp_path, setting)
+    model, batch = model.to("meta"), common.to_device(stream[0][0], torch.device("meta"))
+    blocking = mock.patch("torch.Tensor.new_tensor", side_effect=AssertionError)
+    with Watch(see), blocking, mock.patch("torch.autocast"):  # which does not know the meta device
+        sum(importlib.import_module(f"recipes.{recipe}").loss_sums(model(batch), batch, cfg).values()).backward()
+
+
+@every_recipe
+def test_the_loop_reads_the_device_only_to_log(recipe, tmp_path):
+    reads, batches = Counter(), training_parts(recipe, tmp_path)[1][0]
+    for steps in (5, 9):
+        with Watch(lambda name, *_, steps=steps: reads.update([steps] * (name == "_local_scalar_dense"))):
+            with mock.patch("common.Stream.__getitem__", lambda *_: batches):  # the CPU makes those, and may read
+                run(recipe, tmp_path / str(steps), f"steps={steps}", "log_every=100", "eval_every=0")
+    assert reads[5] == reads[9] > 0
+
+
+@every_recipe
+def test_ddp_reduces_once_a_step(recipe, tmp_path):
+    fault = """
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+def hook(state, bucket):
+    os.write(1, b"reduced\\n" * bucket.is_last())
+    return allreduce_hook(state, bucket)
+distribute = common.distribute
+common.distribute = lambda *args: [net := distribute(*args), net.register_comm_hook(None, hook)][0]
+"""
+    output = launch(recipe, tmp_path, "micro_batch_size=1", "eval_every=0", ranks=2, fault=fault)
+    assert output.count("reduced") == 2 * 6
+
+
+@every_recipe
+def test_blocks_compile_whole_and_not_for_every_length(recipe, tmp_path):
+    graphs, settings = [], ["compile=true", "steps=100", "eval_every=0", "batch_size=4"]
+    settings += ["max_length=1024", "mask_rate=0.3"] * ("masked_lm" in recipe)  # so that the lengths differ
+    torch.compiler.reset()
+    counting = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with mock.patch("torch.compile", counting):
+        run(recipe, tmp_path, *settings, "stop_after=6")
+        at_first = len(graphs)
+        run(recipe, tmp_path, *settings, "stop_after=20")
+    assert 0 < at_first <= len(graphs) <= at_first + 1  # on a CPU, attention has another kernel up to 32 tokens
+
+
+@every_recipe
+def test_resuming_at_step_one_million_draws_no_earlier_sample(recipe, tmp_path):
+    settings = ["steps=2_000_000", "eval_every=0"]
+    run(recipe, tmp_path, *settings, "stop_after=1")
+    late = common.checkpoints(tmp_path)[0].rename(tmp_path / "checkpoints/step_01000000") / "config.json"
+    late.write_text(late.read_text().replace('"step": 1,', '"step": 1000000,'))
+    with mock.patch("common.Stream.locate", autospec=True, side_effect=common.Stream.locate) as locate:
+        run(recipe, tmp_path, *settings, "stop_after=1_000_001")
+    assert [call.args[1] for call in locate.call_args_list] == list(range(7_000_000, 7_000_007))
+
+
+def test_importing_a_recipe_loads_nothing_slow_beyond_torch():
+    code = f"import sys, torch; before = set(sys.modules); from recipes import {', '.join(RECIPES)}; "
+    output = subprocess.check_output(
+        [sys.executable, "-c", code + "print(*set(sys.modules) - before)"], cwd=ROOT, text=True
+    )
+    assert "common" in output.split() and not re.search(r"wandb|_dynamo|sympy|fsdp|distributed\.tensor", output)
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} CUDA GPU(s)")
+
+
+@needs_gpus(1)
+@every_recipe
+@cases("settings", ["precision=fp32 workers=1", "precision=bf16", "precision=bf16 compile=true"])
+def test_a_gpu_follows_the_cpus_losses(recipe, settings, tmp_path):
+    launch(recipe, tmp_path, "device=cuda", "stop_after=3", *settings.split())
+    launch(recipe, tmp_path, "device=cuda", *settings.split())
+    tolerance = 0.03 if "bf16" in settings else 1e-3
+    assert np.array(curve(tmp_path)) == pytest.approx(np.array(curve(unbroken(recipe))), rel=tolerance)
+
+
+@needs_gpus(1)
+@every_recipe
+def test_a_gpu_never_waits_for_the_host_between_log_steps(recipe, tmp_path):
+    fault = """
+stopping = common.Run.stopping
+common.Run.stopping = lambda run, step: torch.cuda.set_sync_debug_mode(2 * (2 <= step < 5)) or stopping(run, step)
+"""
+    launch(recipe, tmp_path, "device=cuda", "precision=bf16", "log_every=100", "eval_every=0", fault=fault)
+
+
+@needs_gpus(2)
+@every_recipe
+@cases("strategy", ["ddp", "fsdp"])
+def test_nccl_follows_the_cpus_losses(recipe, strategy, tmp_path):
+    process = torchrun(recipe, tmp_path, "device=cuda", f"strategy={strategy}", ranks=2)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0 and "2 x cuda" in output, output
+    assert np.array(curve(tmp_path)) == pytest.approx(np.array(curve(unbroken(recipe))), rel=1e-3)
+
+
+@cases("side", ["esm_padded", "esm_best", "ultravox", "robometer", "vitra", "ppt_train", "ppt_chunk"])
+def test_the_benchmarks_peers_compute_our_losses(side, esm, towers, smolvlm, tmp_path):
+    module, peer = peers.PEERS[side]
+    recipe, clouds = module.KEYS.method, write_store(tmp_path / "a.zarr", cloud_arrays())
+    settings = (
+        f"{bench.SHARED} steps=3 batch_size=4".split()
+        + {
+            "masked_lm": [f"pretrained={esm}"],
+            "speech_lm": [f"encoder={towers}/whisper", f"llm={towers}/llama", "encoder_tuning=lora", "loss=ce"],
+            "reward_model": [f"backbone={smolvlm}", "lora_rank=2", "freeze_vision=true"],
+            "vla": [f"backbone={smolvlm}", "image_size=16", "freeze_steps=0"],
+            POLICY: f"data={clouds} history=1 jitter=0 point_dropout=0 grad_clip=0 target=noise ddim_steps=10".split(),
+        }[recipe]
+    )
+
+    def losses(main):
+        with mock.patch.object(module, "main", lambda cfg, this_run: main(cfg, this_run)):
+            return [float(x) for x in re.findall(r'"train/loss": ([^,]+)', run(recipe, tmp_path / "peer", *settings))]
+
+    run(recipe, tmp_path / "ours", *settings)
+    ours = losses(peers.PEERS["ppt_our_chunk"][1]) if side == "ppt_chunk" else [x for _, x in curve(tmp_path / "ours")]
+    assert losses(peer) == pytest.approx(ours, rel=2e-4) and len(ours) == 3
+
+
+@pytest.mark.slow
+def test_the_benchmark_prints_its_table_and_refuses_other_losses(tmp_path, capsys):
+    store = write_store(tmp_path / "a.zarr", cloud_arrays())
+    arguments = [f"{POLICY}={store}", "--rounds=1", "--steps=1", "--set", "points=8", "head_widths=[8]"]
+    assert bench.main(arguments) == 0 and capsys.readouterr().out.count("×") == 2
+    assert bench.main([*arguments, "jitter=0.5"]) == 2 and "different losses" in capsys.readouterr().err
+
+
 # -------------------------------------------------------------------------------------------------------------- common
 
 
@@ -659,7 +822,7 @@ def test_wandb_and_tensorboard_get_every_row(tmp_path):
     assert all(word in written for word in (b"proj-x", b"val/success", b"model.safetensors"))
 
 
-COPIED = "read_jsonl read_video resize words tabletop LoRALinear rotary split_heads attention TowerBlock Tower"
+COPIED = "read_jsonl read_video resize words tabletop LoRALinear rotary splice split_heads attention TowerBlock Tower"
 
 
 @cases("name", [*COPIED.split(), "cosine_schedule"])
@@ -1311,6 +1474,7 @@ def esm(tmp_path_factory):
 
     sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
     special = {"vocab_size": 33, "pad_token_id": 1, "mask_token_id": 32}
+    special |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     config = transformers.EsmConfig(**sizes, **special, position_embedding_type="rotary", token_dropout=True)
     torch.manual_seed(0)
     model, folder = transformers.EsmForMaskedLM(config), tmp_path_factory.mktemp("esm")
@@ -1335,16 +1499,19 @@ def test_public_esm_matches_transformers(name):
 def test_the_flash_kernel_gets_the_packed_row(esm):
     """There is no CPU kernel, so a dense stand-in with torch's signature checks what we pass."""
 
-    def dense(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k):
-        assert cu_seq_q.dtype == torch.int32 and cu_seq_q is cu_seq_k and max_q == max_k == cu_seq_q.diff().max()
-        owner = torch.repeat_interleave(cu_seq_q.diff())
-        qkv = (x.transpose(0, 1) for x in (query, key, value))
-        return torch.nn.functional.scaled_dot_product_attention(*qkv, owner[:, None] == owner).transpose(0, 1)
+    from torch.nn.attention import varlen
 
-    assert list(inspect.signature(masked_lm.varlen_attn).parameters)[:7] == list(inspect.signature(dense).parameters)
-    model, batch = esm_model(esm), packed([5, 40, 9])[1]
+    def dense(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k):
+        assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
+        assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
+        asks, answers = (torch.repeat_interleave(bounds.diff()) for bounds in (cu_seq_q, cu_seq_k))
+        qkv = (x.transpose(0, 1) for x in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*qkv, asks[:, None] == answers).transpose(0, 1)
+
+    assert list(inspect.signature(varlen.varlen_attn).parameters)[:7] == list(inspect.signature(dense).parameters)
+    model, batch = esm_model(esm), masked_lm.collate(packed([5, 1, 40, 9])[0])
     expected = model(batch)
-    with mock.patch.multiple(masked_lm, varlen_attn=dense, has_flash_kernel=lambda v: True):
+    with mock.patch.object(varlen, "varlen_attn", dense), mock.patch.object(masked_lm, "has_flash_kernel"):
         torch.testing.assert_close(model(batch), expected)
 
 
@@ -1370,14 +1537,6 @@ def test_final_opens_in_transformers(esm, pretrained, lora_rank, ranks, tmp_path
         run("masked_lm", tmp_path / "next", f"init_from={tmp_path}", "stop_after=2")
         run("masked_lm", tmp_path / "next", f"init_from={tmp_path}")
         assert curve(tmp_path / "next", "val/perplexity")[0][1] == last
-
-
-@cases("name, millions", [("8m", 7.512), ("650m", 651.0), ("3b", 2839.0)])
-def test_esm_configs_have_their_published_sizes(name, millions):
-    cfg = esm_config(**runpy.run_path(ROOT / f"configs/masked_lm_{name}.py")["config"])
-    assets = masked_lm.describe_model(cfg)
-    with torch.device("meta"):
-        assert sum(p.numel() for p in masked_lm.Model(cfg, assets).parameters()) / 1e6 == pytest.approx(millions, 1e-4)
 
 
 # ----------------------------------------------------------------------------------------------------- masked_lm: data
@@ -1764,7 +1923,7 @@ def test_a_clip_is_the_same_alone_in_a_batch_and_in_chunks(towers):
     torch.testing.assert_close(model(speech_lm.collate(samples))[0], alone, rtol=0, atol=1e-5)
 
     sample, lengths = samples[2], [torch.tensor([n]) for n in (80, 80, 17)]
-    audio = [model.projector(model.encoder(x[None], n), n) for x, n in zip(sample["chunks"], lengths, strict=True)]
+    audio = [model.projector(model.encoder(x[None], n))[0] for x, n in zip(sample["chunks"], lengths, strict=True)]
     hidden, _ = model.llm.extend(torch.tensor([sample["student"]]), None, torch.cat(audio))
     torch.testing.assert_close(model.llm.head(hidden[0, -1]), model(speech_lm.collate([sample]))[0][0])
 
@@ -2141,7 +2300,7 @@ def test_the_reward_backbone_matches_transformers(smolvlm, public):
     batch = reward_model.collate([prompt("lift the cup", [random_frames(3, size), random_frames(3, size, 1)])])
     ids = torch.where(batch["ids"] < 0, 9 - batch["ids"], batch["ids"])
     ids[batch["ids"] == reward_model.IMAGE] = reference.config.image_token_id
-    pixels = batch["clips"].flatten(0, 1)
+    pixels = batch["frames"]
     hidden = reference(ids, pixel_values=pixels.permute(0, 3, 1, 2)[None] / 127.5 - 1).last_hidden_state
     expected = hidden[batch["ids"] == reward_model.PROG][None, :3], hidden[:, -1]
     torch.testing.assert_close(

@@ -575,7 +575,7 @@ def export(model: Model) -> common.Export:
 # ---------------------------------------------------------------------------------------------------------------- loss
 
 
-def loss_sums(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+def loss_sums(logits: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     """A sum, never a mean: main divides by the number of selected places in the whole batch."""
     return {"masked": F.cross_entropy(logits, batch["targets"], reduction="sum")}
 
@@ -590,7 +590,10 @@ def perplexity(model: Model, proteins: Proteins, run: common.Run) -> Json:
         windows = [proteins.residues(i)[: run.cfg.max_length - 2] for i in indices]
         batch = common.to_device(collate([example(w, np.arange(6, len(w), 7)) for w in windows]), run.device)
         logits, targets = model(batch), batch["targets"]
-        sums = {"loss": loss_sums(logits, batch)["masked"].item(), "right": (logits.argmax(1) == targets).sum().item()}
+        sums = {
+            "loss": loss_sums(logits, batch, run.cfg)["masked"].item(),
+            "right": (logits.argmax(1) == targets).sum().item(),
+        }
         sums["residues"] = np.bincount(np.concatenate(windows), minlength=len(VOCABULARY))
         sums["targets"] = np.bincount(targets.cpu(), minlength=len(VOCABULARY))
         parts.append(sums | {"samples": len(windows)})
@@ -734,7 +737,7 @@ def main(cfg: Config, run: common.Run) -> None:
         for batch in batches:
             with common.sync_gradients(net, batch is batches[-1]):
                 with run.autocast():
-                    sums = loss_sums(net(batch), batch)
+                    sums = loss_sums(net(batch), batch, cfg)
                 terms = {key: batch["weight"] * sums[key] / max(counts[key], 1) for key in sums}
                 loss = torch.stack(list(terms.values())).sum()
                 (loss * common.WORLD_SIZE).backward()  # DDP and FSDP average over the ranks, and we want the sum

@@ -44,7 +44,10 @@ CASES = {
         "finetune",
         "batch_size=8",
         8,
-        {"Trainer, padded": ("", "esm_padded"), "Trainer at its best": ("", "esm_best")},
+        {
+            "Trainer, padded": ("micro_batch_size=4", "esm_padded"),
+            "Trainer at its best": ("micro_batch_size=4", "esm_best"),
+        },
     ),
     "speech_lm": Case("smollm", "", 6, {"Trainer with peft": ("", "ultravox")}),
     "reward_model": Case(
@@ -67,10 +70,10 @@ def measure(recipe: str, side: str, settings: list[str], steps: int, count_flops
     """Run one side in a new process, and return each train/ metric as an array over the steps."""
     with tempfile.TemporaryDirectory() as folder:
         if side and "=" not in side:
-            command = [str(ROOT / "tools/peers.py"), side]
+            command = [str(ROOT / "tools/peers.py"), side, *settings]
         else:
-            command = [__file__, "--ours", recipe, *["count"] * count_flops, "--", *side.split()]
-        command = [sys.executable, *command, *settings, f"steps={steps}", f"out_dir={folder}"]
+            command = [__file__, "--ours", recipe, *["count"] * count_flops, "--", *settings, *side.split()]
+        command = [sys.executable, *command, f"steps={steps}", f"out_dir={folder}"]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_VERBOSITY": "error"})
     check(done.returncode == 0, f"{recipe} {side} failed:\n{done.stderr.strip().removeprefix('error: ')}")
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"train/')]
@@ -171,17 +174,21 @@ def compare(recipe: str, data: str, options: argparse.Namespace, rate: float, to
         print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def tiny_vla_wait(data: str) -> str:
-    """The share of a whole default run that waits for data, counting the one decoding of its videos."""
+def tiny_vla_wait(data: str) -> None:
+    """The share of a default run that waits for data, also counting the one decoding of its videos."""
     with tempfile.TemporaryDirectory() as cache:
         settings, seconds = [f"data={data}", f"cache_dir={cache}", "eval_every=0", "log_every=100"], []
         for _ in range(2):  # the first start builds the cache, and the second does not
-            began, rows = time.perf_counter(), measure("vla", "", settings, 1)
+            began = time.perf_counter()
+            measure("vla", "", settings, 1)
             seconds.append(time.perf_counter() - began)
-        rows, steps = measure("vla", "", settings, 400), common.need("recipes.vla", "bench").config["steps"]
-    decoding, training, wait = seconds[0] - seconds[1], steps * rows["step_s"][2:].mean(), rows["data_wait"][2:].mean()
-    share = (decoding + wait * training) / (decoding + training)
-    return f"The tiny VLA waits for {wait:.1%} of a step; with {decoding:.1f} s of decoding, {share:.1%} of its run."
+        decoding, steps = seconds[0] - seconds[1], common.need("recipes.vla", "bench").config["steps"]
+        print(f"\nThe tiny VLA decodes its data in {decoding:.1f} s.")
+        for side in ("workers=0", "workers=1"):
+            rows = measure("vla", side, settings, 300)
+            step_s, wait = rows["step_s"][2:].mean(), rows["data_wait"][2:].mean()
+            share = (decoding + wait * steps * step_s) / (decoding + steps * step_s)
+            print(f"With {side} a step takes {step_s:.3f} s and waits for {wait:.1%}; with the decoding, {share:.1%}.")
 
 
 def main(arguments: list[str]) -> int:
@@ -202,7 +209,7 @@ def main(arguments: list[str]) -> int:
         for recipe, data in chosen.items():
             compare(recipe, data, options, rate, tolerance=0.03 if "bfloat16" in hardware else 1e-3)
         if "vla" in chosen:
-            print("\n" + tiny_vla_wait(chosen["vla"]))
+            tiny_vla_wait(chosen["vla"])
     except common.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
