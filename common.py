@@ -26,7 +26,6 @@ import subprocess
 import sys
 import time
 import traceback
-import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -54,13 +53,10 @@ Json = dict[str, Any]
 Batch = dict[str, Any]
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+ROOT = Path(__file__).parent  # of the repository, of the installed package, or of a copy
 FORMAT = 1  # of checkpoints and final/; the sample order is part of it
-SHARD_BYTES = 500_000_000  # the size of one file of final/, and so about the most that a rank gathers
-MOMENTS = (
-    "exp_avg",
-    "exp_avg_sq",
-    "ema",
-)  # of the optimizer's state: Adam's two, and a recipe's average of the weights
+SHARD_BYTES = 500_000_000  # the size of one file of weights, and so about the most that a rank gathers
+FREE_SPACE = "Earlier checkpoints are safe: free space, run again"
 LONGEST_LINE = 10_000_000  # characters in one line of a user's text file
 
 
@@ -114,7 +110,24 @@ def need(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f'{error}. In the nanorecipes folder, run: pip install -e ".[{extra}]"') from None
+        target = f'"nanorecipes[{extra}]"' if __package__ else f'-e ".[{extra}]" in the nanorecipes folder'
+        raise UserError(f"{error}. Run: pip install {target}") from None
+
+
+def demo(name: str) -> Any:
+    check((ROOT / f"demos/{name}.py").exists(), f"data=demo needs demos/{name}.py; copy it too, into {ROOT / 'demos'}")
+    return importlib.import_module(f"{__package__ or ''}.demos.{name}".lstrip("."))
+
+
+def figure(path: Path, width: float, height: float, draw: Callable[[Any], Any]) -> None:
+    """Save what draw(a matplotlib figure) makes. Without that library, say so."""
+    try:
+        canvas = need("matplotlib.figure", "plot").Figure(figsize=(width, height), layout="constrained")
+    except UserError as error:
+        return say(f"no {path.name}: {error}")
+    if RANK == 0:
+        draw(canvas)
+        canvas.savefig(path)
 
 
 def say(message: str) -> None:
@@ -139,7 +152,7 @@ RUN_KEYS: Json = {
     "mode": "train",  # train, eval (print the val/ metrics), predict (on input=PATH) or prepare (download and cache)
     "input": "",  # what mode=predict reads
     "output": "",  # what mode=predict writes; by default a file in out_dir
-    "out_dir": "",  # by default out/<recipe or config name>, and the data's name if one is given
+    "out_dir": "",  # by default out/<recipe>, with the names of the config file and the data added
     "overwrite": False,  # delete the run in out_dir and start again
     "cache_dir": "out/cache",  # where derived data is kept; runs can share it
     "init_from": "",  # take weights and the model's settings from a run folder, a checkpoint or a hub name
@@ -198,7 +211,8 @@ class Keys:
     """What a recipe says about its own keys."""
 
     method: str  # stored with the weights, so that another method's are refused
-    model: list[str]  # keys that belong to the weights: init_from, eval and predict take them from there
+    base: list[str]  # keys that say which network the weights are: not even init_from can change them
+    model: list[str]  # the others that belong to the weights: init_from, eval and predict take them from there
     carried: list[str]  # keys that come with the weights too, but that eval and predict may change
     free: list[str]  # keys that do not change training, and so may differ on a restart
     rules: dict[str, Rule]
@@ -255,9 +269,10 @@ def parse_args(args: list[str], defaults: Json, rules: dict[str, Rule]) -> tuple
             key, value = arg.split("=", 1)
             settings, pairs = typed, [(key, value)]
         else:
-            check(Path(arg).is_file(), f"{arg} is neither a config file nor key=value; see --help")
+            path = Path(arg) if Path(arg).exists() else ROOT / arg  # configs/ is found from any folder
+            check(path.is_file(), f"{arg} is neither a config file nor key=value; see --help")
             with reading(f"a dict named config from {arg}"):
-                settings, pairs = from_files, list(runpy.run_path(arg)["config"].items())
+                settings, pairs = from_files, list(runpy.run_path(str(path))["config"].items())
         for key, value in pairs:
             settings[key] = parse_value(key, value, defaults, RULES | rules)
             if key in ("steps", "epochs") and settings[key]:  # the one set later wins
@@ -265,17 +280,11 @@ def parse_args(args: list[str], defaults: Json, rules: dict[str, Rule]) -> tuple
     return from_files, typed
 
 
-def source_of(script: Path) -> str:
-    return script.read_text(encoding="utf-8")
-
-
-def help_text(script: Path, defaults: Json) -> str:
-    source = source_of(script)
-    both = source_of(Path(__file__)) + source
-    comments = dict(re.findall(r'^    "(\w+)": .*?  # (.*)$', both, re.MULTILINE))
-    lines = [f"  {f'{key}={value!r}':33}  {comments.get(key, '')}" for key, value in defaults.items()]
+def help_text(source: str, defaults: Json) -> str:
+    comments = dict(re.findall(r'^    "(\w+)": .*?  # (.*)$', Path(__file__).read_text("utf-8") + source, re.MULTILINE))
+    keys = [f"  {f'{key}={value!r}':33}  {comments.get(key, '')}" for key, value in defaults.items()]
     usage = f"usage: torchrun {sys.argv[0]} [configs/a.py ...] [key=value ...]"
-    return "\n".join([ast.get_docstring(ast.parse(source)) or "", "", usage, *lines])
+    return "\n".join([ast.get_docstring(ast.parse(source)) or "", "", usage, *keys])
 
 
 def differences(old: Json, new: Json, keys: Iterable[str]) -> str:
@@ -320,21 +329,25 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def all_sum(parts: Iterable[Json]) -> Json:
-    """Add up dicts of numbers or arrays over this list and over all ranks. It runs on the CPU: no GPU has to wait."""
-    total: Json = {}
-    for part in (part for of_rank in gather(list(parts)) for part in of_rank):
-        for key, value in part.items():
-            total[key] = total.get(key, 0) + value
-    return total
+def all_sum(parts: Iterable[Mapping[str, Any]]) -> Json:
+    """Add up dicts of numbers over this list and over all ranks. It runs on the CPU, so no GPU has to wait."""
+    every = [part for of_rank in gather(list(parts)) for part in of_rank]
+    return {key: sum(part[key] for part in every) for key in every[0]}
 
 
-def distribute(
-    run: "Run", model: nn.Module, blocks: Sequence[nn.Module], init_tensor: "Init", base: Mapping[str, "Stored"]
-) -> nn.Module:
-    """Shard a model built on the meta device, give each rank its rows of the weights, and return what to call."""
+def in_batches(run: "Run", jobs: Sequence[Any], label: str, work: Callable[[Any], Any], most: int = 0) -> list[Any]:
+    """work(some jobs) gives a result for each. The ranks share the jobs, and each gets all the results, in order."""
+    mine, most = jobs[RANK::WORLD_SIZE], most or run.cfg.micro_batch_size or math.ceil(run.cfg.batch_size / WORLD_SIZE)
+    results = gather(
+        [result for i in progress(range(0, len(mine), most), label) for result in work(mine[i : i + most])]
+    )
+    return [results[i % WORLD_SIZE][i // WORLD_SIZE] for i in range(len(jobs))]
+
+
+def distribute(run: "Run", model: Any, init_tensor: "Init", base: "Weights") -> nn.Module:
+    """Shard a model on the meta device by its `blocks`, fill in each rank's rows, and return what to call."""
     cfg = run.cfg
-    for block in blocks:
+    for block in model.blocks:
         if cfg.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if cfg.compile:
@@ -352,15 +365,13 @@ def distribute(
         in_node = int(os.environ.get("LOCAL_WORLD_SIZE", WORLD_SIZE))
         shape = (WORLD_SIZE // in_node, in_node) if cfg.strategy == "hsdp" else (WORLD_SIZE,)
         mesh = dist.init_device_mesh(run.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
-        for block in blocks:
+        for block in model.blocks:
             fsdp.fully_shard(block, mesh=mesh, reshard_after_forward=cfg.strategy != "zero2")
         fsdp.fully_shard(model, mesh=mesh, reshard_after_forward=False)
         if hasattr(model, "generate"):
             fsdp.register_fsdp_forward_method(model, "generate")
     may_grow = not run.saved or run.saved.exported or (cfg.mode == "train" and not run.resuming)
-    run.left_out = fill(
-        model, run.device, run.saved, base, init_tensor if may_grow else None, cfg.seed, cfg.mode != "train"
-    )
+    run.left_out = fill(model, run.device, run.saved, base, init_tensor if may_grow else None, cfg.mode != "train")
     total = sum(p.numel() for p in model.parameters())
     say(f"{total:,} parameters, {sum(p.numel() for p in model.parameters() if p.requires_grad):,} trainable")
     if sharded or WORLD_SIZE == 1 or cfg.mode != "train":
@@ -377,7 +388,7 @@ def sync_gradients(net: nn.Module, sync: bool) -> AbstractContextManager[Any]:
 @contextmanager
 def evaluating(run: "Run", model: nn.Module) -> Iterator[None]:
     """Ranks make unequal numbers of passes in evaluation, so FSDP gathers once: the weights must fit one device."""
-    shards = [module for module in model.modules() if hasattr(module, "unshard")]
+    shards: list[Any] = [module for module in model.modules() if hasattr(module, "unshard")]
     for module in shards:
         module.set_reshard_after_forward(False, recurse=False)
         module.unshard()
@@ -474,18 +485,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[list[Batch], dict[str, float]]]:
     """For each step: this rank's micro-batches, and their "counts" of loss targets summed over the global batch."""
-    loader: Any = iter(
-        DataLoader(
-            stream,
-            batch_size=None,
-            sampler=range(first_step, run.steps),
-            num_workers=run.cfg.workers,
-            worker_init_fn=ignore_signals,
-            # An array comes from a worker at once, where a tensor needs a handshake. Only tensors can be pinned.
-            collate_fn=None if run.device.type == "cuda" else partial(convert, change=np.asarray),
-            pin_memory=run.device.type == "cuda",
-        )
+    # An array comes from a worker at once, where a tensor needs a handshake. But only tensors can be pinned for a GPU.
+    sending: Json = (
+        {"pin_memory": True} if run.device.type == "cuda" else {"collate_fn": partial(convert, change=np.asarray)}
     )
+    workers: Json = {"num_workers": run.cfg.workers, "worker_init_fn": ignore_signals}
+    loader: Any = iter(DataLoader(stream, batch_size=None, sampler=range(first_step, run.steps), **workers, **sending))
     if run.cfg.workers:
         run.cleanup.callback(loader._shutdown_workers)  # they ignore the SIGTERM that Python sends at exit
     for step in range(first_step, run.steps):
@@ -495,14 +500,22 @@ def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[
         if isinstance(batches, Exception):
             raise batches
         torch.manual_seed(stable_hash(run.cfg.seed, step, RANK))  # for dropout, should an edit add some
-        yield [to_device(b, run.device) for b in batches], all_sum(b["counts"] for b in batches if b["weight"])
+        yield to_device(batches, run.device), all_sum(b["counts"] for b in batches if b["weight"])
 
 
-def eval_batches(run: "Run", size: int, label: str) -> Iterable[range]:
-    """This rank's share of range(size), in batches: over all ranks, each index comes exactly once."""
-    mine = range(RANK, size, WORLD_SIZE)
-    most = run.cfg.micro_batch_size or math.ceil(run.cfg.batch_size / WORLD_SIZE)
-    return progress([mine[i : i + most] for i in range(0, len(mine), most)], label)
+def data_sets(cfg: Config, make: Callable[[str, str, int], Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The training sets, and the validation sets by name, from make(path, "train" or "held out" or "all", limit)."""
+    paths, training, val = list(sources(cfg.data)), cfg.mode in ("train", "prepare"), val_sources(cfg.val_data)
+    train_sets = [make(path, "all" if val else "train", cfg.max_samples) for path in paths if training]
+    named = {} if cfg.mode == "predict" else val or dict(zip(set_names(paths), paths, strict=True))
+    val_sets = {name: make(path, "all" if val else "held out", cfg.val_max_samples) for name, path in named.items()}
+    return train_sets, {name: data for name, data in val_sets.items() if len(data)}
+
+
+@lru_cache
+def mapped(path: Path, dtype: str, *shape: int) -> np.ndarray:
+    """A cache's file as (rows, *shape). Each process opens it: a map sent to a data worker would arrive as a copy."""
+    return np.asarray(np.memmap(path, dtype, mode="r") if path.stat().st_size else [], dtype).reshape(-1, *shape)
 
 
 def checksum(path: Path) -> list[int]:
@@ -554,6 +567,12 @@ def cached(cfg: Config, name: str, files: Iterable[Path], settings: Any, build: 
     return folder
 
 
+def demo_data(cfg: Config, name: str, writer: str, **settings: Any) -> Path:
+    """The folder that a function of demos/<name>.py fills."""
+    module = demo(name)
+    return cached(cfg, name, [Path(module.__file__)], [writer, settings], partial(getattr(module, writer), **settings))
+
+
 # ------------------------------------------------------------------------------------------------------------- weights
 
 Init = Callable[[str, torch.Size], Tensor]  # a fresh tensor for a parameter's name and shape
@@ -561,26 +580,16 @@ Init = Callable[[str, torch.Size], Tensor]  # a fresh tensor for a parameter's n
 
 @dataclass
 class Stored:
-    """A tensor on disk, in one piece or split by rows over several files. Only the rows asked for are read."""
+    """A tensor on disk. read(rows) gets only those, and read(...) all of it."""
 
     shape: list[int]
-    pieces: list[tuple[int, int, Callable[[slice], Tensor]]]  # first row, end row, reader
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        overlaps = [(max(start, first), min(stop, end), first, read) for first, end, read in self.pieces]
-        return torch.cat([read(slice(a - first, b - first)) for a, b, first, read in sorted(overlaps) if a < b])
+    read: Callable[[Any], Tensor]
 
 
-@dataclass
-class Export:
-    """A whole model in another library's layout, for final/."""
-
-    tensors: dict[str, Tensor]
-    config: Json  # goes into config.json, beside ours
-    files: dict[str, str]  # name: text
+Weights = dict[str, Stored]
 
 
-def read_rows(path: Path, key: str, rows: slice) -> Tensor:
+def read_rows(path: Path, key: str, rows: Any) -> Tensor:
     with safe_open(path, "pt") as file:
         return file.get_slice(key)[rows]
 
@@ -593,26 +602,31 @@ def matching(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
-def read_weights(folder: Path) -> dict[str, Stored]:
-    """The tensors of a public model, of final/, or of a checkpoint, whose keys are name@first_row."""
+def read_weights(folder: Path) -> Weights:
+    """The tensors of a public model, a checkpoint or final/."""
     paths = matching(folder, SAFETENSORS) or matching(folder, BINS)
     check(paths, f"{folder} has no model.safetensors or pytorch_model.bin; name a folder with a model's weights")
-    weights: dict[str, Stored] = {}
+    weights: Weights = {}
     for path in paths:
         with reading(path):
             if path.suffix == ".bin":
                 tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                found = {key: (list(t.shape), t.__getitem__) for key, t in tensors.items()}
+                found = {key: Stored(list(t.shape), t.__getitem__) for key, t in tensors.items()}
             else:
                 with safe_open(path, "pt") as file:
-                    found = {k: (file.get_slice(k).get_shape(), partial(read_rows, path, k)) for k in file.keys()}
-        for key, (shape, read) in found.items():
-            name, _, row = key.partition("@")
-            first, end = int(row or 0), int(row or 0) + (shape[0] if shape else 0)
-            stored = weights.setdefault(name, Stored([0, *shape[1:]], []))
-            check(all(first != piece[0] for piece in stored.pieces), f"{folder} holds {name} twice; keep one model")
-            stored.shape[0] += end - first
-            stored.pieces.append((first, end, read))
+                    found = {k: Stored(file.get_slice(k).get_shape(), partial(read_rows, path, k)) for k in file.keys()}
+        check(not found.keys() & weights.keys(), f"{folder} holds some tensors twice; keep one model")
+        weights |= found
+    return weights
+
+
+def read_public(name: str, revision: str | None, renames: dict[str, str], needed: Iterable[str]) -> Weights:
+    """A public model's tensors, each under the name that these regular expressions give it."""
+    weights = read_weights(find_model(name, revision)[0])
+    for pattern, replacement in renames.items():
+        weights = {re.sub(pattern, replacement, key): stored for key, stored in weights.items()}
+    missing = [key for key in needed if key not in weights and "lora" not in key]
+    check(not missing, f"{name} lacks {len(missing)} tensors, such as {missing[:1]}; download all its files")
     return weights
 
 
@@ -650,7 +664,7 @@ def checkpoints(run_folder: Path) -> list[Path]:
 
 
 def read_saved(folder: Path) -> SimpleNamespace:
-    """What the JSON of a checkpoint or of final/ says (see Run.describe), with its files checked."""
+    """What the JSON of a checkpoint or of final/ says (see Run.write), with its files checked."""
     path = folder / "config.json"
     check(not (folder / "metrics.jsonl").exists(), f"the run in {folder} has saved no weights yet; train it further")
     with reading(path):
@@ -677,67 +691,82 @@ def open_saved(name: str | Path, method: str) -> SimpleNamespace:
     return saved
 
 
-def local_rows(tensor: Any) -> tuple[Tensor, int, bool]:
-    """This rank's rows of a tensor, the number of the first, and whether this rank is the one to save them."""
-    if not hasattr(tensor, "device_mesh"):
-        return tensor.detach(), 0, RANK == 0
-    shards = tensor.device_mesh.shape[-1]
-    return tensor.detach().to_local(), RANK % shards * math.ceil(len(tensor) / shards), RANK < shards
-
-
-def load_rows(tensor: Tensor, stored: Stored, name: str) -> None:
+def load_rows(tensor: Any, stored: Stored, name: str) -> None:
+    """Fill a tensor; or, where FSDP has cut it up by rows, this rank's part."""
     shapes = f"{name} is {stored.shape} in the weights and {list(tensor.shape)} in the model"
     check(stored.shape == list(tensor.shape), f"{shapes}; keep the settings that the weights were made with")
-    local, first, _ = local_rows(tensor)
-    if len(local):
-        local.copy_(stored.rows(first, first + len(local)))
+    if not hasattr(tensor, "device_mesh"):
+        tensor.detach().copy_(stored.read(...))
+    elif len(local := tensor.detach().to_local()):
+        shards = tensor.device_mesh.shape[-1]
+        first = RANK % shards * math.ceil(len(tensor) / shards)
+        local.copy_(stored.read(slice(first, first + len(local))))
 
 
 def fill(
-    model: nn.Module,
-    device: torch.device,
-    saved: SimpleNamespace | None,
-    base: Mapping[str, Stored],
-    init_tensor: Init | None = None,
-    seed: int = 0,
-    averaged: bool = False,
+    model: Any, device: Any, saved: Any, base: Weights, init: Init | None = None, average: bool = False
 ) -> list[str]:
-    """Give each parameter its saved value, else the public base's, else a fresh one.
+    """Give each parameter its saved value (or its moving average), else the public base's, else a fresh one.
 
     Returns the names of the frozen ones from a public base, which need never be saved. An exported final/ has other
-    tensor names, so the recipe passes it as the base. `averaged` prefers a checkpoint's moving average, if it has one.
+    tensor names, so the recipe passes it as the base.
     """
-    model.to_empty(device=device)
-    parameters = dict(model.named_parameters())
-    exported = saved is not None and saved.exported
+    parameters, exported = dict(model.to_empty(device=device).named_parameters()), saved and saved.exported
     own = read_weights(saved.folder) if saved and not exported else {}
-    if saved:
-        unused = [name for name in own if name not in parameters and not name.startswith("adam/")]
-        check(not unused, f"{saved.folder} has tensors that this model lacks, such as {unused[:1]}; keep its settings")
-    for name, parameter in parameters.items():
-        stored = (own.get(f"adam/ema/{name}") if averaged else None) or own.get(name) or base.get(name)
+    if unused := [name for name in own if name not in parameters and not name.startswith("adam/")]:
+        raise UserError(f"{saved.folder} has tensors that this model lacks, such as {unused[0]}; keep its settings")
+    for name, parameter in progress(parameters.items(), "loading weights"):
+        stored = (own.get(f"adam/ema/{name}") if average else None) or own.get(name) or base.get(name)
         if stored is None:
-            if init_tensor is None:
-                raise UserError(f"{saved and saved.folder} lacks {name}; keep the settings that it was made with")
-            torch.manual_seed(stable_hash(seed, name))  # drawn whole, so that it does not depend on the sharding
-            stored = Stored(
-                list(parameter.shape), [(0, len(parameter), init_tensor(name, parameter.shape).__getitem__)]
-            )
+            if init is None:
+                raise UserError(f"{saved.folder} lacks {name}; keep the settings that it was made with")
+            torch.manual_seed(stable_hash(model.cfg.seed, name))  # drawn whole, so that the sharding does not matter
+            stored = Stored(list(parameter.shape), init(name, parameter.shape).__getitem__)
         load_rows(parameter, stored, name)
-    public = {} if exported else base
-    return [name for name, p in parameters.items() if name in public and name not in own and not p.requires_grad]
+    return [n for n, p in parameters.items() if n in base and n not in own and not p.requires_grad and not exported]
 
 
-def write_tensors(tensors: dict[str, Tensor], path: Path) -> Json:
-    try:
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"cannot write {path} ({error}). Earlier checkpoints are safe: free space, run again") from None
-    return {path.name: checksum(path)}
+def load_model(recipe: str, path: str | Path, device: str, settings: Json) -> Any:
+    """The trained model of the recipe that is this module, for use outside a run."""
+    module = sys.modules[recipe]
+    saved = open_saved(path, module.KEYS.method)
+    settings = {key: parse_value(key, value, module.config, module.KEYS.rules) for key, value in settings.items()}
+    with torch.device("meta"):
+        model = module.Model(Config(**module.config | saved.config | settings | {"mode": "predict"}), saved.assets)
+    fill(model, device, saved, module.public_weights(model) if saved.left_out else {}, average=True)
+    return model.eval()
 
 
 def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
+
+
+def write_weights(tensors: dict[str, Tensor], folder: Path) -> Json:
+    """Every rank calls this. They take the files in turn, each gathering one at a time. Returns their checksums."""
+    groups: list[list[str]] = []
+    size = math.inf
+    for name, tensor in tensors.items():
+        if size + tensor.nbytes > SHARD_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += tensor.nbytes
+    names = [f"model-{i + 1:05d}-of-{len(groups):05d}" if len(groups) > 1 else "model" for i in range(len(groups))]
+    files, sums = [folder / f"{name}.safetensors" for name in names], {}
+    for first in range(0, len(groups), WORLD_SIZE):
+        turns = enumerate(groups[first : first + WORLD_SIZE])
+        gathered = ((rank, name, whole(tensors[name].detach())) for rank, group in turns for name in group)
+        if mine := {name: tensor.cpu().contiguous() for rank, name, tensor in gathered if rank == RANK}:
+            try:
+                save_file(mine, path := files[first + RANK], {"format": "pt"})
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"cannot write {path} ({error}). {FREE_SPACE}") from None
+            sums[path.name] = checksum(path)
+        del mine
+    if RANK == 0 and len(groups) > 1:
+        index = {name: file.name for file, group in zip(files, groups, strict=True) for name in group}
+        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
+    return {name: found for of_rank in gather(sums) for name, found in of_rank.items()}
 
 
 # ------------------------------------------------------------------------------------------------------------- the run
@@ -748,11 +777,12 @@ class Run:
 
     def __init__(self, script: Path, defaults: Json, keys: Keys, cleanup: ExitStack) -> None:
         self.script, self.keys, self.cleanup = script, keys, cleanup
-        self.source = source_of(script)
+        self.source = script.read_text("utf-8")
         from_files, typed = parse_args(sys.argv[1:], defaults, keys.rules)
         self.cfg = cfg = Config(**defaults | from_files | typed)
         if not cfg.out_dir:
-            names = [script.stem, *(Path(arg).stem for arg in sys.argv[1:] if "=" not in arg)][-1:]
+            files = [Path(arg).stem.removeprefix(f"{script.stem}_") for arg in sys.argv[1:] if "=" not in arg]
+            names = [script.stem, *files[-1:]]
             names += [Path(path).resolve().name.split(".")[0] for path in sources(cfg.data) if path != "demo"]
             names += re.findall(r"[\w-]+", typed.get(keys.named_by, ""))
             cfg.out_dir = str(Path("out", "_".join(names)[:100]))
@@ -785,7 +815,8 @@ class Run:
                 say(f"using the weights in {self.saved.folder}")
             elif trained:
                 say(f"using {self.keys.whole_model} as it is; leave that key out to use the run in {self.out_dir}")
-            return
+            found = self.saved or vars(cfg).get(self.keys.whole_model)
+            return check(found, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
         if cfg.mode == "train":
             cfg.overwrite &= os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"  # torchrun's restarts resume
             inside = named and Path(named).resolve().is_relative_to(self.out_dir.resolve())
@@ -826,14 +857,15 @@ class Run:
     def inherit(self, saved: SimpleNamespace, from_files: Json, typed: Json) -> None:
         """Take the settings that come with the weights, and refuse those that contradict them."""
         cfg, keys, given = vars(self.cfg), self.keys, from_files | typed
-        taken, fixed, cure = keys.model + keys.carried, keys.model, "to change the model, train with init_from"
+        fixed, cure = keys.base + keys.model, "keep those, or train a new model"
+        taken = fixed + keys.carried
         if self.cfg.mode in ("eval", "predict"):
             taken += [] if {"data", "val_data"} & set(given) else ["data", "val_data", "val_max_samples"]
             given = typed
         elif self.cfg.resume_from:
             taken += [key for key in cfg if key not in RUN_KEYS and key not in keys.free]
         else:
-            taken, fixed = taken if self.cfg.init_from else [], []
+            taken, fixed = taken if self.cfg.init_from else [], keys.base
         cfg.update({key: saved.config[key] for key in taken if key in saved.config and key not in given})
         if self.own:  # resume() looks at the length, and at the content of the data
             fixed = [key for key in cfg if key not in {*FREE_KEYS, *keys.free, "steps", "epochs", "data"}]
@@ -841,22 +873,33 @@ class Run:
         changed = differences(saved.config, cfg, fixed)
         check(not changed, f"{saved.folder} was trained with other settings ({changed}); {cure}")
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
-    def output(self, default_name: str) -> Path:
+    def input(self, wanted: str) -> Path:
+        path = Path(self.cfg.input).expanduser()
+        check(self.cfg.input and path.exists(), f"input={self.cfg.input} does not exist; mode=predict needs {wanted}")
+        return path
+
+    def output(self, ending: str) -> Path:
         """Where mode=predict writes."""
-        path = Path(self.cfg.output or self.out_dir / default_name)
-        check(path.resolve() != Path(self.cfg.input).resolve(), f"output={path} is the input; choose another name")
+        source = Path(self.cfg.input).expanduser().resolve()
+        path = Path(self.cfg.output or self.out_dir / f"{source.name.split('.')[0]}_{ending}").expanduser()
+        check(path.resolve() != source, f"output={path} is the input; choose another name")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
+    def path(self, name: str, suffix: str) -> Path:
+        """For what an evaluation leaves in out_dir. mode=eval does not replace the run's own."""
+        self.out_dir.mkdir(parents=True, exist_ok=True)
+        return self.out_dir / ("_".join(re.findall(r"[\w-]+", name) + ["eval"] * (self.cfg.mode == "eval")) + suffix)
+
     # Starting and stopping
 
-    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, stream: Stream, assets: Json) -> int:
+    def resume(self, model: Any, optimizer: torch.optim.Optimizer, stream: Stream) -> int:
         """Open the run folder and restore the optimizer, if there is a run to go on with. Returns the step."""
         cfg, saved = self.cfg, self.saved if self.resuming else None
-        self.model, self.optimizer, self.assets = model, optimizer, assets
+        self.model, self.optimizer = model, optimizer
         self.steps = cfg.steps or math.ceil(cfg.epochs * sum(stream.slots) / cfg.batch_size)
         check(self.steps, "steps and epochs are both 0; set one of them")
         self.data = [[d.fingerprint, len(d), slots] for d, slots in zip(stream.datasets, stream.slots, strict=True)]
@@ -865,15 +908,15 @@ class Run:
             self.scores, self.saved_step = saved.scores, saved.step
         if saved:
             check(saved.step <= self.steps, f"{saved.folder} is at step {saved.step}; ask for at least as many steps")
-            check(hasattr(saved, "adam_steps"), f"{saved.folder} has no optimizer state; start anew with init_from")
+            adam = {key: stored for key, stored in read_weights(saved.folder).items() if key.startswith("adam/")}
+            check(adam, f"{saved.folder} has no optimizer state; start anew with init_from")
             say(f"resuming at step {saved.step} from {saved.folder}")
-            weights = read_weights(saved.folder)
-            for name, p in model.named_parameters():
-                if name in saved.adam_steps and p.requires_grad:  # a parameter with no gradient so far has no state
-                    optimizer.state[p]["step"] = torch.tensor(saved.adam_steps[name], device=self.device)
-                    for moment in (m for m in MOMENTS if m != "ema" or f"adam/ema/{name}" in weights):
-                        optimizer.state[p][moment] = torch.zeros_like(p)
-                        load_rows(optimizer.state[p][moment], weights[f"adam/{moment}/{name}"], name)
+            parameters = dict(model.named_parameters())
+            for key, stored in adam.items():
+                _, part, name = key.split("/")
+                if (p := parameters[name]).requires_grad:
+                    optimizer.state[p][part] = torch.zeros_like(p) if stored.shape else torch.zeros((), device=p.device)
+                    load_rows(optimizer.state[p][part], stored, name)
         gather(None)  # every rank has read what it needs, and found no fault, before anything is written
         if RANK == 0:
             self.open_folder(saved if self.own else None)
@@ -906,12 +949,12 @@ class Run:
             if self.cfg.overwrite:
                 discard(folder)
             elif own and int(folder.name[5:]) > own.step:  # own_state() passed over it
-                folder.rename(folder.with_name(f"damaged_{folder.name}_{uuid.uuid4().hex[:4]}"))
+                folder.rename(folder.with_name(f"damaged_{folder.name}_{os.urandom(2).hex()}"))
         if self.cfg.overwrite:
             discard(self.out_dir / "final")
             discard(self.out_dir / "tensorboard")
         record = self.out_dir / "config.json"
-        self.id = read_json(record)["id"] if own and record.exists() else uuid.uuid4().hex[:8]
+        self.id = read_json(record)["id"] if own and record.exists() else os.urandom(4).hex()
         git = ["git", "-C", str(self.script.parent), "rev-parse", "HEAD"]
         commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() if shutil.which("git") else ""
         versions = {"python": sys.version.split()[0], "torch": torch.__version__, "numpy": np.__version__}
@@ -1006,8 +1049,12 @@ class Run:
         if self.bar.disable:
             say(f"step {step}/{self.steps}  loss {row['loss']:.4f}  lr {row['lr']:.2e}  {row['step_s']:.3f} s/step")
 
-    def log_eval(self, step: int, metrics: Json) -> None:
-        self.metrics = metrics
+    def log_eval(self, step: int, scores: dict[str, Json]) -> None:
+        """`scores` has those of each validation set, by its name."""
+        self.metrics = metrics = {(f"val/{n}/" if n else "val/") + k: x for n in scores for k, x in scores[n].items()}
+        check(metrics, f"nothing of {self.cfg.data} is held out; set val_data, or eval_every=0")
+        if self.cfg.mode == "eval":
+            return say(json.dumps(metrics))
         self.log(step, metrics)
         say(f"step {step}  " + "  ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
         if self.cfg.keep_best:
@@ -1020,68 +1067,55 @@ class Run:
             self.scores[f"step_{step:08d}"] = sum(signed) / len(signed)
         self.clock = time.perf_counter()  # rates leave out evaluation and saving
 
-    def report(self, metrics: Json) -> None:
-        say(json.dumps(metrics))
-
     # Saving
 
     def check_finite(self, step: int, finite: bool) -> None:
-        cure = (
-            f"go on in a new out_dir with {shlex.quote(f'resume_from={self.out_dir}')}"
-            if self.saved_step
-            else "start again"
-        )
-        check(finite, f"training became non-finite by step {step}, and that was not saved; {cure} with a lower lr")
+        go_on = f"go on in a new out_dir with {shlex.quote(f'resume_from={self.out_dir}')}"
+        cure = f"{go_on if self.saved_step else 'start again'} with a lower lr"
+        check(finite, f"training became non-finite by step {step}, and that was not saved; {cure}")
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: p.detach() for name, p in self.model.named_parameters() if name not in self.left_out}
-
-    def describe(self, step: int, files: Json, exported: bool = False) -> Json:
-        """The JSON of a checkpoint and of final/."""
-        return {
-            "format": FORMAT,
-            "method": self.keys.method,
-            "step": step,
-            "steps": self.steps,
-            "config": vars(self.cfg),
-            "assets": self.assets,  # what the recipe needs beside the weights: statistics, vocabulary, base revision
-            "data": self.data,
-            "source": stable_hash(self.source),
-            "scores": self.scores,
-            "metrics_bytes": os.fstat(self.log_file.fileno()).st_size,
-            "exported": exported,
-            "left_out": [] if exported else self.left_out,
-            "files": files,  # name: [size, CRC-32]
-        }
-
-    def new_draft(self) -> Path:
+    def write(self, folder: Path, step: int, tensors: dict[str, Tensor], texts: dict[str, str]) -> None:
+        """A checkpoint and final/ have one form. Only an exported model brings `texts`, its config.json among them."""
         draft = self.out_dir / "checkpoints" / "next.partial"
         if RANK == 0:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
         gather(None)
-        return draft
+        files = write_weights(tensors, draft)
+        if RANK > 0:
+            return
+        os.fsync(self.log_file.fileno())
+        info = {
+            "format": FORMAT,
+            "method": self.keys.method,
+            "step": step,
+            "steps": self.steps,
+            "config": vars(self.cfg),
+            "assets": self.model.assets,  # what the weights need beside them: statistics, vocabulary, base revision
+            "data": self.data,
+            "source": stable_hash(self.source),
+            "scores": self.scores,
+            "metrics_bytes": os.fstat(self.log_file.fileno()).st_size,
+            "exported": bool(texts),
+            "left_out": [] if texts else self.left_out,
+            "files": files,  # name: [size, CRC-32]
+        }
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8")
+        write_json(draft / "config.json", json.loads(texts.get("config.json", "{}")) | {"nanorecipes": info})
+        publish(draft, folder)
+        self.prune()
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: p.detach() for name, p in self.model.named_parameters() if name not in self.left_out}
 
     def save(self, step: int) -> None:
-        """Each rank writes its own rows of the weights and of Adam's moments; then rank 0 names the folder."""
-        tensors, adam_steps = self.tensors(), {}
-        for name, p in self.model.named_parameters():
-            if state := self.optimizer.state.get(p):
-                tensors |= {f"adam/{moment}/{name}": state[moment] for moment in MOMENTS if moment in state}
-                adam_steps[name] = state["step"].item()
-        parts = {name: local_rows(tensor) for name, tensor in tensors.items()}
-        mine = {f"{name}@{first}": rows for name, (rows, first, writes) in parts.items() if writes and len(rows)}
-        self.check_finite(step, all(gather(all(rows.isfinite().all() for rows in mine.values()))))
-        draft = self.new_draft()
-        written = gather(write_tensors(mine, draft / f"model-{RANK:05d}.safetensors") if mine else {})
-        if RANK == 0:
-            info = self.describe(step, {name: sums for files in written for name, sums in files.items()})
-            info["tensors"] = {name: f"{t.dtype} {list(t.shape)}" for name, t in tensors.items()}
-            info |= {"split": "by rows; a key is name@first_row", "adam_steps": adam_steps}
-            write_json(draft / "config.json", {"nanorecipes": info})
-            os.fsync(self.log_file.fileno())
-            publish(draft, draft.with_name(f"step_{step:08d}"))
-            self.prune()
+        tensors = self.weights()
+        for name, p in self.model.named_parameters():  # one that has had no gradient yet has no state
+            tensors |= {f"adam/{part}/{name}": x for part, x in self.optimizer.state.get(p, {}).items()}
+        mine = (x.to_local() if hasattr(x, "device_mesh") else x for x in tensors.values())  # type: ignore
+        self.check_finite(step, all(gather(all(x.isfinite().all() for x in mine))))
+        self.write(self.out_dir / f"checkpoints/step_{step:08d}", step, tensors, {})
         self.saved_step, self.clock = step, time.perf_counter()
 
     def prune(self) -> None:
@@ -1091,37 +1125,10 @@ class Run:
             if folder not in ranked[: self.cfg.keep_best]:
                 discard(folder)
 
-    def finish(self, try_next: str, export: Export | None = None) -> None:
-        """Write final/, gathering one file's worth of tensors at a time, and say how the run went."""
-        tensors = export.tensors if export else self.tensors()
-        groups: list[list[str]] = [[]]
-        for name, tensor in tensors.items():
-            if groups[-1] and sum(tensors[other].nbytes for other in groups[-1]) + tensor.nbytes > SHARD_BYTES:
-                groups.append([])
-            groups[-1].append(name)
-        draft = self.new_draft()
-        files: Json = {}
-        index: Json = {}
-        for number, group in enumerate(groups, 1):
-            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-            wholes = ((name, whole(tensors[name])) for name in group)  # every rank takes part; the first keeps them
-            gathered = {name: tensor.cpu() for name, tensor in wholes if RANK == 0}
-            if RANK == 0:
-                files |= write_tensors(gathered, draft / file)
-            index |= dict.fromkeys(group, file)
-            del gathered
-        if RANK > 0:
-            return
-        if len(groups) > 1:
-            write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
-        for name, text in export.files.items() if export else []:
-            (draft / name).write_text(text, encoding="utf-8")
-        ours = {"nanorecipes": self.describe(self.steps, files, exported=export is not None)}
-        write_json(draft / "config.json", export.config | ours if export else ours)
-        self.prune()
-        final = self.out_dir / "final"
-        publish(draft, final)
-        if self.wandb and self.cfg.wandb_artifacts:
+    def finish(self, try_next: str, export: tuple[dict[str, Tensor], dict[str, str]] | None = None) -> None:
+        """Write final/ and say how the run went. `export` is the tensors and text files of another library's layout."""
+        self.write(final := self.out_dir / "final", self.steps, *export or (self.weights(), {}))
+        if RANK == 0 and self.wandb and self.cfg.wandb_artifacts:
             self.wandb.log_artifact(str(final), name=f"final-{self.id}", type="model")
         self.bar.close()
         say("\n".join(["", *(f"{key:40} {value:.4g}" for key, value in self.metrics.items())]))
@@ -1143,7 +1150,7 @@ def launch(main: Callable[[Config, Run], None], defaults: Json, keys: Keys) -> N
     """Run a recipe's main() under python or torchrun, and turn bad input into one message and exit status 2."""
     script = Path(inspect.getfile(main))
     if {"-h", "--help"} & set(sys.argv):
-        return say(help_text(script, defaults))
+        return say(help_text(script.read_text("utf-8"), defaults))
     store: dist.Store = dist.HashStore() if "RANK" not in os.environ else next(dist.rendezvous("env://"))[0]
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # hide dead ranks' addresses
     try:
@@ -1160,7 +1167,7 @@ def launch(main: Callable[[Config, Run], None], defaults: Json, keys: Keys) -> N
     except Exception as error:
         bad_input = isinstance(error, UserError | OSError)
         if store.add("failures", 1) == 1:  # the first rank to fail speaks; the others only repeat or follow it
-            cure = ". Earlier checkpoints are safe: free space, run again" if disk_is_full(error) else ""
+            cure = f". {FREE_SPACE}" if disk_is_full(error) else ""
             print(f"error: {error}{cure}" if bad_input else traceback.format_exc(), file=sys.stderr, flush=True)
             store.set("status", "2" if bad_input else "1")
         sys.exit(int(store.get("status")))

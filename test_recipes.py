@@ -8,7 +8,7 @@ pytest -m slow                   # the full learning runs
 import contextlib
 import csv
 import gzip
-import importlib
+import importlib.util
 import inspect
 import io
 import json
@@ -30,6 +30,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
@@ -42,10 +43,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import common
 from demos import meta_world, tabletop
 from recipes import masked_lm, pointcloud_policy, reward_model, speech_lm, vla
-from tools import bench, convert, peers
+from tools import bench, convert, peers, plot
 
 ROOT = Path(__file__).parent
 RECIPES = sorted(p.stem for p in ROOT.glob("recipes/*.py") if (ROOT / f"configs/{p.stem}_smoke.py").exists())
+SHIPPED = ["masked_lm", "pointcloud_policy", "reward_model", "speech_lm", "vla"]
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 every_recipe_if_slow = pytest.mark.parametrize(  # plain pytest runs these on one recipe
     "recipe", [pytest.param(name, marks=[] if name == RECIPES[0] else pytest.mark.slow) for name in RECIPES]
@@ -181,7 +183,7 @@ def evaluation(recipe, out, *settings, smoke=True):
 
 def weights(folder):
     found = common.read_weights(Path(folder))
-    return {name: stored.rows(0, stored.shape[0]) for name, stored in found.items() if not name.startswith("adam/")}
+    return {name: stored.read(...) for name, stored in found.items() if not name.startswith("adam/")}
 
 
 def assert_same_run(a, b, tolerance=0.0):
@@ -197,6 +199,11 @@ def unbroken(recipe):
     """The smoke run in one process, which the others are compared with."""
     run(recipe, f"unbroken_{recipe}", "save_every=3")
     return Path(f"unbroken_{recipe}")
+
+
+def method(recipe):
+    """Which of the five a recipe is, or is a copy of."""
+    return importlib.import_module(f"recipes.{recipe}").KEYS.method
 
 
 def real_data(name):
@@ -460,7 +467,8 @@ def test_a_restart_with_other_settings(recipe, tmp_path):
     assert "differs in content" in refused(recipe, tmp_path, "data={'demo': 2}")
     assert "at least as many steps" in refused(recipe, tmp_path, "steps=2")
     assert "from 6 to 4 steps" in run(recipe, tmp_path, "steps=4")
-    with mock.patch("common.source_of", lambda script: "# edited"):
+    read = Path.read_text
+    with mock.patch.object(Path, "read_text", lambda path, *how: read(path, *how) + "# edited" * (path.stem == recipe)):
         assert "was edited" in refused(recipe, tmp_path, "steps=4")
         assert "goes on with the new code" in run(recipe, tmp_path, "steps=5")
     (tmp_path / "notes.txt").write_text("mine")
@@ -576,7 +584,7 @@ def test_a_file_that_is_no_data_gets_one_message(recipe, content, words, tmp_pat
 
 @every_recipe
 def test_other_weights_a_failed_download_and_a_missing_extra(recipe, tmp_path):
-    other = "masked_lm" if "masked_lm" not in recipe else "vla"
+    other = "masked_lm" if method(recipe) != "masked_lm" else "vla"
     assert f"holds a {other} model" in refused(recipe, tmp_path, f"init_from={unbroken(other)}")
     with mock.patch("huggingface_hub.snapshot_download", side_effect=ConnectionError("https://x?token=hf_secret")):
         message = refused(recipe, tmp_path, "init_from=someone/model")
@@ -662,7 +670,7 @@ def training_parts(recipe, out, *settings):
     """The model, the stream and the settings of a smoke run, as they are before its first step."""
     with mock.patch("common.Run.resume", autospec=True, side_effect=SystemExit(0)) as resume:
         run(recipe, out, *settings)
-    this_run, model, _, stream, _ = resume.call_args.args
+    this_run, model, _, stream = resume.call_args.args
     return model, stream, this_run.cfg
 
 
@@ -710,7 +718,7 @@ common.distribute = lambda *args: [net := distribute(*args), net.register_comm_h
 @every_recipe
 def test_blocks_compile_whole_and_not_for_every_length(recipe, tmp_path):
     graphs, settings = [], ["compile=true", "steps=100", "eval_every=0", "batch_size=4"]
-    settings += ["max_length=1024", "mask_rate=0.3"] * ("masked_lm" in recipe)  # so that the lengths differ
+    settings += ["max_length=1024", "mask_rate=0.3"] * (method(recipe) == "masked_lm")  # so that the lengths differ
     torch.compiler.reset()
     counting = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     with mock.patch("torch.compile", counting):
@@ -805,6 +813,314 @@ def test_the_benchmark_prints_its_table_and_refuses_other_losses(tmp_path, capsy
     assert bench.main([*arguments, "jitter=0.5"]) == 2 and "different losses" in capsys.readouterr().err
 
 
+# ----------------------------------------------------------------------------------------- reading, copying, installing
+
+
+@cases("recipe", SHIPPED)
+def test_the_recipes_have_one_shape(recipe):
+    module, source = importlib.import_module(f"recipes.{recipe}"), (ROOT / f"recipes/{recipe}.py").read_text()
+    sections = ["data: on disk", "data: samples", "model", "loss", "evaluation", "prediction", "main"]
+    assert re.findall(r"(?m)^# -+ (.*)$", source) == sections
+    assert re.search(r"(?s)->.*\nObjective: .*torchrun .*\nDepartures from .*\nShapes: ", module.__doc__)
+    names = """write_cache cache_of collate load_data Model public_weights init_tensor loss_sums score_set evaluate
+        predict param_groups main""".split()
+    assert [name for name in re.findall(r"(?m)^(?:def|class) (\w+)", source) if name in names] == names
+    loop, plainest = (inspect.getsource(m.main).split("while not")[1].splitlines() for m in (module, speech_lm))
+    assert len(set(loop) - set(plainest)) <= 4
+
+
+def users_data(recipe, folder):
+    """A small dataset of whole numbers, which every machine reads to the same bits."""
+    if recipe == "masked_lm":
+        return write_fasta(folder / "mine.fasta", [("MKTAYIAKQR" * 4)[i : 12 + 2 * i] + "W" * i for i in range(12)])
+    counts = np.arange(10 * 16 * 16 * 3).reshape(10, 16, 16, 3)
+    for i in range(12):
+        arrays = {
+            "state": counts[:, 0, 0] + i,
+            "action": counts[:, 1, 1] % (7 + i),
+            "point_cloud": counts[:, 2] ** 2 % 97,
+        }
+        np.savez(folder / f"{i}.npz", frames=(counts * i % 251).astype("u1"), **arrays)
+        write_sound(folder / f"{i}.wav", (counts.ravel() * (i + 1) % 999).astype("i2"))
+    records = [{"task": "ab"[i % 2], "frames": f"{i}.npz", "audio": f"{i}.wav", "text": str(i)} for i in range(12)]
+    write_jsonl(folder / "episodes.jsonl", records)
+    return folder / "episodes.jsonl"
+
+
+def command(*words, folder, path=(), status=0):
+    """A new Python in `folder`, in which the extras cannot be imported."""
+    extras = "huggingface_hub tokenizers transformers pyarrow av PIL soundfile soxr zarr matplotlib scipy".split()
+    Path("bare").mkdir(exist_ok=True)
+    Path("bare/sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({extras}))")
+    env = os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, [Path("bare").resolve(), *path]))}
+    done = subprocess.run([sys.executable, *map(str, words)], cwd=folder, env=env, text=True, capture_output=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+TORCHRUN = "-m torch.distributed.run --local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0".split()
+
+
+@cases("recipe", SHIPPED)
+def test_a_copy_beside_common_trains_on_a_users_data(recipe, tmp_path):
+    for name in ("common.py", f"recipes/{recipe}.py", f"configs/{recipe}_smoke.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    settings = [f"{recipe}.py", f"{recipe}_smoke.py", "device=cpu", "out_dir=run"]
+    assert re.search(r"needs demos/\w+\.py; copy it too", command(*settings, folder=tmp_path, status=2))
+    settings.append(f"data={users_data(recipe, tmp_path).name}")
+    command(*settings, "stop_after=3", folder=tmp_path)
+    assert "resuming at step 3" in command(*TORCHRUN, *settings, folder=tmp_path)
+    assert (tmp_path / "run/final/model.safetensors").exists()
+
+
+def test_a_copy_inside_recipes_gets_its_own_folder_and_the_shared_tests(tmp_path):
+    shutil.copytree(ROOT, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "out", "*venv*"))
+    shutil.copy(ROOT / "recipes/masked_lm.py", tmp_path / "recipes/mine.py")
+    shutil.copy(ROOT / "configs/masked_lm_smoke.py", tmp_path / "configs/mine_smoke.py")
+    command("recipes/mine.py", "configs/masked_lm_smoke.py", folder=tmp_path)
+    assert (tmp_path / "out/mine_masked_lm_smoke/final").exists()
+    chosen = "mine and (exact_at_every_step or other_weights or compile_whole)"
+    assert b"3 passed" in subprocess.check_output([sys.executable, "-m", "pytest", "-k", chosen], cwd=tmp_path)
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """The wheel's content, as pip would unpack it."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    shutil.unpack_archive(next(folder.glob("*.whl")), folder / "site", "zip")
+    assert [path.name for path in folder.glob("site/*") if path.suffix != ".dist-info"] == ["nanorecipes"]
+    return folder / "site"
+
+
+@cases("recipe", SHIPPED)
+def test_the_wheel_runs_from_any_folder(installed, recipe, tmp_path):
+    for name in ("common", "demos", "recipes"):  # the user's own, which are nothing to do with us
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    settings = [f"nanorecipes.recipes.{recipe}", f"configs/{recipe}_smoke.py", "device=cpu"]
+    command(*TORCHRUN, "-m", *settings, folder=tmp_path, path=[installed])
+    assert_same_run(tmp_path / f"out/{recipe}_smoke", unbroken(recipe))
+
+
+def test_the_wheel_has_the_tools_and_the_demos(installed, tmp_path):
+    (tmp_path / "common.py").write_text("raise SystemExit('the wrong module')")
+    code = f"""
+from nanorecipes.demos import meta_world
+from nanorecipes.recipes.vla import Policy
+from nanorecipes.tools import bench, convert, peers, plot
+Policy.load({str(unbroken("vla").resolve())!r})
+raise SystemExit(plot.main([{str(unbroken("vla").resolve())!r}]))
+"""
+    assert 'pip install "nanorecipes[plot]"' in command("-c", code, folder=tmp_path, path=[installed], status=2)
+
+
+def test_plot_draws_each_score_with_its_baselines(tmp_path, capsys):
+    a, b = unbroken("speech_lm"), shutil.copytree(unbroken("speech_lm"), tmp_path / "$b_$")
+    (b / "metrics.jsonl").write_text((a / "metrics.jsonl").read_text() + '{"step": 7, "train/lo')
+    panels = {axes.get_title(): axes.lines for axes in plot.draw({"a": plot.read_curves(a)}).axes}
+    assert list(panels) == [
+        "train/loss",
+        *(f"val/{x}" for x in "cer largest/cer largest/loss largest/wer loss wer".split()),
+    ]
+    assert [line.get_label() for line in panels["val/wer"]] == [
+        "a",
+        "wer_constant",
+        "wer_shuffled_audio",
+        "wer_teacher",
+    ]
+    assert panels["train/loss"][0].get_xydata().tolist() == [list(point) for point in curve(a)]
+    assert plot.main([str(b), str(a), str(unbroken("reward_model"))]) == 0 and (b / "comparison.png").exists()
+    assert plot.main([str(tmp_path)]) == 2 and "has no metrics.jsonl" in capsys.readouterr().err
+
+
+@cases("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.stem)
+def test_the_docs_name_only_keys_and_files_that_exist(page):
+    text, pages = page.read_text(), [page.stem] if page.stem in SHIPPED else SHIPPED
+    keys = {key for name in pages for key in importlib.import_module(f"recipes.{name}").config} | {"key"}
+    prose = re.sub(r"(?ms)^```(python|diff|json).*?^```|^#SBATCH.*?$|^\w+=[\"$]", "", text)
+    if page.stem == "upstream":  # its first column has the originals' names
+        prose = re.sub(r"(?m)^\|[^|]*", "", prose)
+        assert set(re.findall(r"`([a-z_]+)`", prose)) <= keys
+    assert set(re.findall(r"(?<=[\s`\"\[])([a-z_]+)=", prose)) - set(SHIPPED) <= keys
+    files = re.findall(r"\b(?:recipes|configs|demos|tools|docs)/[\w/]+\.\w+", text)
+    files += [f"configs/{name}" for name in re.findall(rf"`((?:{'|'.join(SHIPPED)})_\w+\.py)", text)]
+    links = [page.parent / name for name in re.findall(r'(?:\]\(|src=")(?!http|#)([^)#"]+)', text)]
+    named = [ROOT / name for name in files if not re.search("mine|NAME|/a.py", name)] + links
+    assert not [path for path in named if not path.exists()]
+    if terms := re.search(r"(?s)## From the paper to the code(.*?)\n## ", text):
+        source = (ROOT / f"recipes/{page.stem}.py").read_text()
+        assert not [
+            name for name in re.findall(r"[`.](\w+)(?=[`.])", terms[1]) if not re.search(rf"\b{name}\b", source)
+        ]
+    assert terms or page.stem not in SHIPPED
+
+
+def test_the_readme_has_each_recipes_length_and_small_pictures():
+    readme = (ROOT / "README.md").read_text()
+    for recipe in SHIPPED:
+        stated = int(re.search(rf"\(recipes/{recipe}.py\).*?\| ([\d,]+) \|", readme)[1].replace(",", ""))
+        assert stated == pytest.approx(len((ROOT / f"recipes/{recipe}.py").read_text().splitlines()), rel=0.02)
+    assert 0 < sum(path.stat().st_size for path in ROOT.glob("docs/pictures/*")) < 2e6
+
+
+def edited(number, folder):
+    """A recipe with that diff of docs/editing.md applied, as a module."""
+    diff = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text())[number]
+    name = re.search(r"recipes/(\w+)\.py", diff)[1]
+    (folder / "recipes").mkdir()
+    path = shutil.copy(ROOT / f"recipes/{name}.py", folder / "recipes")
+    subprocess.run(["git", "apply"], input=diff, text=True, cwd=folder, check=True)
+    module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location(f"recipes.{name}", path))
+    spec.loader.exec_module(module)
+    return module, mock.patch.object(importlib, "import_module", partial(import_with, module, importlib.import_module))
+
+
+def import_with(module, import_module, name, *more):
+    return module if name == module.__name__ else import_module(name, *more)
+
+
+def test_the_documented_edit_for_a_new_data_format(tmp_path):
+    proteins = [random_protein(70 + i) for i in range(30)]
+    entry = "ID   P{}_HUMAN   Reviewed;\nDE   A protein.\nSQ   SEQUENCE;\n     {} {}\n     {}\n//\n"
+    (tmp_path / "a.dat").write_text("".join(entry.format(i, p[:10], p[10:60], p[60:]) for i, p in enumerate(proteins)))
+    run("masked_lm", tmp_path / "fasta", f"data={write_fasta(tmp_path / 'a.fasta', proteins)}")
+    with edited(0, tmp_path)[1]:
+        run("masked_lm", tmp_path / "flat", f"data={tmp_path / 'a.dat'}")
+    assert_same_run(tmp_path / "flat", tmp_path / "fasta")
+
+
+def test_the_documented_edit_for_flow_matching(tmp_path):
+    module, in_place = edited(1, tmp_path)
+    with in_place:
+        run("vla", tmp_path / "run")
+    assert curve(tmp_path / "run") != curve(unbroken("vla"))
+
+    def perfect(x, t, z, drop_z, batch):  # the velocity on the straight line from an action of 2
+        return (x - 2) / ((t[..., None, None] + 1) / 100)
+
+    model, assets = vla_model(ddim_steps=5)
+    batch, model = vla_batch(model, assets, ["a"]), built(module, model.cfg, assets)
+    model.head.forward = perfect
+    torch.testing.assert_close(model.generate(batch), 2 * batch["action_mask"])
+    batch |= {"action": torch.full((1, 8, 4), 2.0), "noise": torch.randn(1, 3, 8, 4), "t": torch.tensor([[0, 50, 99]])}
+    assert module.loss_sums(model(batch | {"drop_z": None}), batch, model.cfg)["diffusion"] < 1e-6
+
+
+def test_the_documented_edit_for_a_new_metric(tmp_path):
+    module, in_place = edited(2, tmp_path)
+    path, source = manifest(tmp_path, [{"text": text} for text in ("One.", "one", "one", "two")]), unbroken("speech_lm")
+    with in_place, mock.patch.object(module, "replies", lambda model, chat, samples: ["two"] * len(samples)):
+        scores = evaluation("speech_lm", tmp_path, f"init_from={source}", f"val_data={path}")
+    assert (scores["val/exact"], scores["val/exact_constant"]) == (0.25, 0.75)
+
+
+# ---------------------------------------------------------------------------------------------------- the stored format
+
+# What users have stored with format 1 must go on opening. If one of these fails, raise common.FORMAT and add a migration.
+STORED_FIELDS = "format method step steps config assets data source scores metrics_bytes exported left_out files"
+PINNED = {}
+
+
+def stored_form(recipe, folder):
+    """Of a smoke run on users_data. Names are listed without their numbers, and the hash covers those and the shapes."""
+    run(recipe, out := folder / "run", f"data={users_data(recipe, folder)}")
+    checkpoint, final = (common.read_weights(path) for path in (common.checkpoints(out)[-1], out / "final"))
+    info = common.read_json(out / "final/config.json")["nanorecipes"]
+    _, stream, _ = training_parts(recipe, folder / "again", f"data={users_data(recipe, folder)}")
+    parts = [part for name in checkpoint for part in re.split("[./]", name) if not part.isdigit()]
+    return info, {
+        "names": " ".join(sorted(set(parts))),
+        "shapes": common.stable_hash([sorted((name, x.shape) for name, x in of.items()) for of in (checkpoint, final)]),
+        "assets": " ".join(sorted(info["assets"])),
+        "asset_fields": common.stable_hash(re.findall(r'"(\w+)":', json.dumps(info["assets"], sort_keys=True))),
+        "data": info["data"],  # the cache's fingerprint, and the training part's size
+        "order": [stream.locate(place)[1] for place in range(8)],
+        "losses": [round(loss, 4) for _, loss in curve(out)[::5]],  # these depend on the split and on every draw
+    }
+
+
+@cases("recipe", SHIPPED)
+def test_the_stored_format_is_pinned(recipe, tmp_path):
+    (info, found), pinned = stored_form(recipe, tmp_path), dict(PINNED[recipe])
+    assert info["format"] == 1 and list(info) == STORED_FIELDS.split()
+    assert set(info["config"]) >= {*pinned.pop("keys").split(), *STORED_KEYS.split()}
+    assert found.pop("losses") == pytest.approx(pinned.pop("losses"), rel=2e-3)
+    assert found == pinned | {"names": " ".join(pinned["names"].split())}
+
+
+# ---------------------------------------------------------------------------------------------------- the large configs
+
+TEXT_SIZES = (
+    "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
+)
+VISION_SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads patch_size image_size".split()
+
+
+def sized(names, *sizes, **more):
+    return dict(zip(names, sizes, strict=True)) | more
+
+
+PUBLIC_CONFIGS = {  # the sizes in each model's config.json
+    "google/paligemma2-3b-mix-224": {
+        "model_type": "paligemma",
+        "text_config": sized(TEXT_SIZES, 2304, 9216, 26, 8, 4, 257_216, model_type="gemma2"),
+        "vision_config": sized(VISION_SIZES, 1152, 4304, 27, 16, 14, 224),
+    },
+    "HuggingFaceTB/SmolVLM-256M-Instruct": {
+        "model_type": "idefics3",
+        "scale_factor": 4,
+        "text_config": sized(TEXT_SIZES, 576, 1536, 30, 9, 3, 49_280),
+        "vision_config": sized(VISION_SIZES, 768, 3072, 12, 12, 16, 512),
+    },
+    "openai/whisper-large-v3-turbo": {"model_type": "whisper", "num_mel_bins": 128, "max_source_positions": 1500}
+    | {"d_model": 1280, "encoder_ffn_dim": 5120, "encoder_layers": 32, "encoder_attention_heads": 20},
+    "meta-llama/Llama-3.1-8B-Instruct": sized(TEXT_SIZES, 4096, 14_336, 32, 32, 8, 128_256, model_type="llama"),
+    "Qwen/Qwen3-4B": sized(TEXT_SIZES, 2560, 9728, 36, 32, 8, 151_936, model_type="qwen3", head_dim=128)
+    | {"tie_word_embeddings": True},
+}
+SMOLVLM_SIZE = 256_484_928 - 49_280 * 576  # less its LM head
+
+
+def large_model(name, folder):
+    module = importlib.import_module("recipes." + next(recipe for recipe in SHIPPED if name.startswith(recipe)))
+    cfg = common.Config(**module.config | runpy.run_path(ROOT / f"configs/{name}.py")["config"])
+
+    def find_model(name):
+        common.write_json(folder / "config.json", {"rms_norm_eps": 1e-6} | PUBLIC_CONFIGS[name])
+        return folder, "a revision"
+
+    spans = {key: [[0] * size] for key, size in {"state": 15, "action": 7}.items()}  # those that the data would give
+    assets = {"state_dim": 212, "action_dim": 192, "layout": {"sentence": 384, "shape": [768]}}
+    assets |= {"domains": {"d": {"spans": spans}}, "trained": ["d"]}
+    with mock.patch("common.find_model", find_model):
+        assets |= module.describe_model(cfg) if module is not pointcloud_policy else {}
+    with torch.device("meta"):
+        return module.Model(cfg, assets)
+
+
+@cases(
+    "name, published",
+    [
+        ("masked_lm_8m", {"": 7_512_353}),
+        ("masked_lm_650m", {"": pytest.approx(651e6, rel=1e-4)}),
+        ("masked_lm_3b", {"": pytest.approx(2839e6, rel=1e-4)}),
+        ("vla_smolvlm", {"backbone": SMOLVLM_SIZE}),
+        ("vla_paligemma", {"backbone": 3_032_242_416, "head": pytest.approx(137e6, rel=0.004)}),
+        ("speech_lm_llama_8b", {"encoder": 636_968_960, "llm": 8_030_261_248}),
+        ("speech_lm_multilingual", {"encoder": 636_968_960, "llm": pytest.approx(4.0e9, rel=0.01)}),
+        ("reward_model_smolvlm_lora", {"eyes|reader(?!.markers)": SMOLVLM_SIZE}),
+        ("reward_model_rewind", {}),  # these two papers give sizes, but no count
+        ("pointcloud_policy_ppt", {}),
+    ],
+)
+def test_a_large_config_has_its_published_and_its_documented_size(name, published, tmp_path):
+    parameters = dict(large_model(name, tmp_path).named_parameters())
+    for part, size in published.items():
+        assert sum(p.numel() for key, p in parameters.items() if re.match(part, key) and "lora" not in key) == size
+    trained, frozen = (sum(p.numel() for p in parameters.values() if p.requires_grad == x) / 1e6 for x in (True, False))
+    assert f"| `{name}.py` | {trained:,.1f} | {frozen:,.1f} |" in (ROOT / "docs/performance.md").read_text()
+
+
 # -------------------------------------------------------------------------------------------------------------- common
 
 
@@ -822,7 +1138,7 @@ def test_wandb_and_tensorboard_get_every_row(tmp_path):
     assert all(word in written for word in (b"proj-x", b"val/success", b"model.safetensors"))
 
 
-COPIED = "read_jsonl read_video resize words tabletop LoRALinear rotary splice split_heads attention TowerBlock Tower"
+COPIED = "read_jsonl read_video resize words LoRALinear rotary splice split_heads attention TowerBlock Tower"
 
 
 @cases("name", [*COPIED.split(), "cosine_schedule"])
@@ -925,25 +1241,28 @@ def vla_config(**settings):
     return common.Config(**vla.config | settings)
 
 
-def vla_model(**settings):
-    """A model with its public weights; all others are random, so that no branch is switched off."""
-    cfg = vla_config(**settings)
-    assets = vla.describe_backbone(cfg) | {"cameras": 2, "state_dim": 5, "action_dim": 4}
+def built(module, cfg, assets, init=None):
+    """A model with its public weights. All others are random, so that no branch is switched off."""
     with torch.device("meta"):
-        model = vla.Model(cfg, assets)
-    base = vla.public_weights(model, cfg, assets)
-    common.fill(model, torch.device("cpu"), None, base, lambda name, shape: torch.randn(shape) * 0.2)
-    return model, assets
+        model = module.Model(cfg, assets)
+    common.fill(
+        model, "cpu", None, module.public_weights(model), init or (lambda name, shape: torch.randn(shape) * 0.2)
+    )
+    return model
+
+
+def vla_model(**settings):
+    cfg = vla_config(**settings)
+    stats = {"state_mean": np.zeros(3), "state_std": np.ones(3), "target_std": np.ones((cfg.chunk, 3))}
+    assets = vla.describe_model(cfg) | {"cameras": 2, "state_dim": 5, "action_dim": 4, "robots": [{"stats": stats}]}
+    return built(vla, cfg, assets), assets
 
 
 def vla_batch(model, assets, tasks):
-    stats = {"state_mean": np.zeros(3), "state_std": np.ones(3), "target_std": np.ones((model.cfg.chunk, 3))}
-    observe = vla.Observer(model.cfg, assets, vla.Robot({"relative_dims": [], "stats": stats}))
-    rng, size = np.random.default_rng(0), model.cfg.image_size
+    robot, rng, size = vla.Robot(model.cfg, assets, {}), np.random.default_rng(0), model.cfg.image_size
     images = rng.integers(256, size=(len(tasks), 2, size, size, 3), dtype=np.uint8)
-    return vla.collate(
-        [observe(x, task, rng.normal(size=3), [60, 40], rng) for x, task in zip(images, tasks, strict=True)]
-    )
+    seen = zip(images, tasks, strict=True)
+    return vla.collate([robot.inputs(x, task, rng.normal(size=3), [60, 40], rng) for x, task in seen])
 
 
 @pytest.fixture(scope="session")
@@ -981,7 +1300,6 @@ def test_paligemma_matches_transformers(paligemma, prefix, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*"))
     save_file(tensors, tmp_path / "model.safetensors")
     model, assets = vla_model(backbone=str(tmp_path), image_size=28)
-    model.cognition.copy_(model.backbone.embed_tokens.weight[10])
     batch = vla_batch(model, assets, ["put the red block", "red"])
     assert batch["ids"][1].tolist() == [vla.IMAGE] * 8 + [2, 6, 3, vla.COGNITION] + [vla.PAD] * 3
     for row, z in enumerate(model.think(batch)):
@@ -1001,22 +1319,18 @@ def test_smolvlm_matches_transformers(size):
 
     folder = public_model(name := "HuggingFaceTB/SmolVLM-256M-Instruct")
     model, assets = vla_model(backbone=name, image_size=size)
-    model.cognition.copy_(model.backbone.embed_tokens.weight[10])
     batch = vla_batch(model, assets, ["pick up 12 cups"])
     ids = torch.tensor([[{vla.IMAGE: 49190, vla.COGNITION: 10}.get(i, i) for i in batch["ids"][0].tolist()]])
     image = "<fake_token_around_image><global-img>" + "<image>" * (size // 64) ** 2 + "<fake_token_around_image>"
     prompt = f"<|im_start|>User:{image}{image}pick up 12 cups<end_of_utterance>\nAssistant:"
     assert ids[0, :-1].tolist() == transformers.AutoTokenizer.from_pretrained(folder)(prompt).input_ids
-    assert not {49190, 49279} & set(vla.Observer(model.cfg, assets, None).encode("<image><end_of_utterance>"))
+    assert not {49190, 49279} & set(vla.Prompt(model.cfg, assets).encode("<image><end_of_utterance>"))
     reference = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     hidden = reference(ids, pixel_values=batch["images"].permute(0, 1, 4, 2, 3) / 127.5 - 1).last_hidden_state
     torch.testing.assert_close(model.think(batch), hidden[:, -1], rtol=0, atol=1e-4)
 
 
-def test_vitras_head_has_its_published_size():
-    with torch.device("meta"):
-        head = vla.Head(vla_config(**runpy.run_path(ROOT / "configs/vla_paligemma.py")["config"]), 2304, 212, 192)
-    assert round(sum(p.numel() for p in head.parameters()) / 1e6) == 137
+def test_the_noise_schedule_has_its_published_values():
     assert vla.ALPHA_BAR[[0, 50, 90, 99]] == pytest.approx([0.999369, 0.478265, 0.019544, 2.43e-7], rel=1e-3)
 
 
@@ -1165,10 +1479,10 @@ def irregular_lerobot(root, version):
 
 def frames_of(path, part="all", **settings):
     cfg = vla_config(**settings)
-    frames = vla.Frames(vla.cache_of(str(path), cfg), cfg, part, 0)
-    sizes = {"cameras": len(frames.layout["cameras"]), "state_dim": 5, "action_dim": 5}
-    assets = vla.describe_backbone(cfg) | sizes | {"robots": [vla.measure_robot([frames], cfg)]}
-    vla.attach_robot(frames, cfg, assets | {"words": ["left", "right"]})
+    frames = vla.Frames(cfg, str(path), part, 0)
+    sizes = {"cameras": len(frames.layout["cameras"]), "state_dim": 5, "action_dim": 5, "words": ["left"]}
+    assets = vla.describe_model(cfg) | sizes | {"robots": [vla.measure_robot([frames], cfg)]}
+    frames.robot = vla.Robot(cfg, assets, frames.layout)
     return frames
 
 
@@ -1261,40 +1575,33 @@ def test_a_bad_episode_folder_gets_one_message(changes, file, words, tmp_path):
     assert re.search(words, refused("vla", tmp_path / "run", f"data={folder}"))
 
 
-@cases(
-    "relative, expected",
-    [("none", [[3, 30], [6, 60]]), ("state", [[3, 20], [6, 50]]), ("previous", [[3, 20], [6, 30]])],
-)
+@cases("relative, expected", [("none", [[3, 30], [6, 60]]), ("state", [[3, 20], [6, 50]])])
 def test_relative_actions(relative, expected, tmp_path):
     robot = frames_of(episode_folder(tmp_path), relative=relative, relative_dims=[1], chunk=2).robot
-    state, actions = np.float32([1, 10]), np.float32([[3, 30], [6, 60]])
-    assert robot.relative(state, actions).tolist() == expected
-    assert robot.decode(state, vla.padded(robot.encode(state, actions), 5)) == pytest.approx(actions, abs=1e-4)
+    state, actions = np.float32([[1, 10]]), np.float32([[[3, 30], [6, 60]]])
+    target = robot.encode(state, actions)
+    assert target[0, :, :2] * robot.stats["target_std"] + robot.stats["target_mean"] == pytest.approx(
+        np.array(expected)
+    )
+    assert robot.decode(state, target) == pytest.approx(actions, abs=1e-4) and np.isnan(target[..., 2:]).all()
+    assert "relative_dims names ['x']" in refused("vla", tmp_path / "run", f"data={tmp_path}", "relative_dims=['x']")
 
 
 def test_statistics_come_from_the_training_episodes(tmp_path):
     train, held_out = (frames_of(episode_folder(tmp_path), part) for part in ("train", "held out"))
     assert (len(train), len(held_out)) == (24, 12) and not set(train.rows) & set(held_out.rows)
     assert train.robot.stats["action_mean"] == pytest.approx(train.array("action")[train.rows].mean(axis=0))
-    assert train.robot.info["relative"] == "state"
+    assert train.robot.info["relative"] == [True, True]
     velocities = np.random.default_rng(0).normal(size=(12, 2))
-    assert frames_of(episode_folder(tmp_path, action=velocities)).robot.info["relative"] == "none"
+    assert frames_of(episode_folder(tmp_path, action=velocities)).robot.info["relative"] == [False, False]
 
 
-def test_masks_mirror_and_dropout_in_a_sample(tmp_path):
+def test_masks_and_dropout_in_a_sample(tmp_path):
     tracked = np.ones((12, 2))
     tracked[10, 1] = 0
     folder, rng = episode_folder(tmp_path, count=1, action_mask=tracked), np.random.default_rng
     plain = frames_of(folder, "train").sample(9, rng(0))
     assert plain["action_mask"].sum(axis=1).tolist() == [2, 1, 2, 0, 0, 0, 0, 0] and plain["ids"][-2] == 1
-
-    frames = frames_of(folder, "train", mirror={"state": ["-1", "-0"], "action": ["-1", "-0"]}, relative="none")
-    samples = [frames.sample(0, rng(i)) for i in range(20)]
-    as_is, mirror = (next(s for s in samples if s["ids"][-2] == word) for word in (1, 2))
-    assert (mirror["images"] == as_is["images"][:, :, ::-1]).all()
-    actions = [frames.robot.decode(s["raw_state"], s["action"]) for s in (as_is, mirror)]
-    assert actions[1] == pytest.approx(-actions[0][:, ::-1], abs=1e-5)
-    assert (mirror["raw_state"] == -as_is["raw_state"][::-1]).all()
 
     sample = frames_of(folder, "train", state_dropout=1, instruction_dropout=1, crop=0.5, fov=[90, 90]).sample(
         0, rng(1)
@@ -1373,7 +1680,7 @@ def test_a_users_simulator_plugs_in(tmp_path):
 import numpy as np
 class Sim:
     def reset(self, seed):
-        self.seen = {"task": "a $5 <cup>", "state": np.zeros(3), "top": np.zeros((20, 30, 3), "u1")}
+        self.seen = {"task": "a cup", "state": np.zeros(3), "top": np.zeros((20, 30, 3), "u1")}
         self.won = seed % 4 == 0
         return self.seen, {}
     def step(self, action):
@@ -1381,7 +1688,8 @@ class Sim:
 """)
     metrics = evaluation("vla", tmp_path, f"init_from={unbroken('vla')}", "env=my_sim:Sim", "eval_scenes=8")
     assert metrics["val/success"] == 0.25 and "val/success_wrong_instruction" not in metrics
-    assert (tmp_path / "rollouts_eval.png").exists() and (unbroken("vla") / "rollouts.svg").exists()
+    captions = [text.text for text in ElementTree.parse(unbroken("vla") / "rollouts.svg").findall(".//{*}text")]
+    assert len(captions) == 8 and captions[-1].startswith("wrong instruction")
 
 
 def test_the_documented_robot_loop_runs():
@@ -1395,9 +1703,9 @@ def test_real_lerobot_datasets(tmp_path):
     g1 = real_data("vla/g1_real_v21")
     run("vla", tmp_path, f"data={g1}")
     (robot,) = common.open_saved(tmp_path, "vla").assets["robots"]
-    assert (robot["fps"], robot["cameras"], robot["relative"]) == (30, ["cam_high"], "state")
+    assert (robot["fps"], robot["cameras"], all(robot["relative"])) == (30, ["cam_high"], True)
     assert robot["action_names"][3] == "kLeftElbow"
-    assert len(vla.Frames(vla.cache_of(str(g1), vla_config()), vla_config(), "all", 0)) == 2138
+    assert len(vla.Frames(vla_config(), str(g1), "all", 0)) == 2138
     assert "download its videos" in refused("vla", tmp_path / "b", f"data={real_data('vla/reachy_v30_novideo')}")
 
 
@@ -1430,13 +1738,7 @@ def esm_config(**settings):
 
 def esm_model(pretrained):
     cfg = esm_config(pretrained=str(pretrained))
-    assets = masked_lm.describe_model(cfg)
-    with torch.device("meta"):
-        model = masked_lm.Model(cfg, assets)
-    common.fill(
-        model, torch.device("cpu"), None, masked_lm.public_weights(model, cfg, SimpleNamespace(saved=None), assets)
-    )
-    return model
+    return built(masked_lm, cfg, masked_lm.describe_model(cfg))
 
 
 def random_protein(length, seed=0):
@@ -1524,7 +1826,7 @@ def test_final_opens_in_transformers(esm, pretrained, lora_rank, ranks, tmp_path
     saved = common.open_saved(common.checkpoints(tmp_path)[-1], "masked_lm")
     cfg = common.Config(**saved.config)
     model = masked_lm.Model(cfg, saved.assets)  # the last checkpoint, with its adapters apart
-    base = masked_lm.public_weights(model, cfg, SimpleNamespace(saved=saved), saved.assets)
+    base = masked_lm.public_weights(model, saved)
     common.fill(model, torch.device("cpu"), saved, base)
     assert_packed_logits_match_transformers(model, tmp_path / "final", [20, 50])
     ids = AutoTokenizer.from_pretrained(tmp_path / "final")("MKT<mask>YX").input_ids
@@ -1544,7 +1846,7 @@ def test_final_opens_in_transformers(esm, pretrained, lora_rank, ranks, tmp_path
 
 def proteins_in(path, part="all", **settings):
     cfg = esm_config(**settings)
-    proteins = masked_lm.Proteins(masked_lm.cache_of(str(path), cfg), cfg, part, 0)
+    proteins = masked_lm.Proteins(cfg, str(path), part, 0)
     return ["".join(masked_lm.VOCABULARY[i] for i in proteins.residues(row)) for row in range(len(proteins))]
 
 
@@ -1627,15 +1929,13 @@ def test_skipped_records_are_reported_at_every_start(tmp_path):
 def test_copies_of_a_sequence_stay_on_one_side(tmp_path):
     proteins = [random_protein(20, seed) for seed in range(200)]
     path = write_fasta(tmp_path / "a.fasta", proteins + [protein.lower() + "*" for protein in proteins])
-    train, held_out = proteins_in(path, "train"), proteins_in(path, "held_out")
+    train, held_out = proteins_in(path, "train"), proteins_in(path, "held out")
     assert (len(train), len(held_out)) == (380, 20) and not set(train) & set(held_out)
 
 
 def test_masking_and_cropping(tmp_path):
     protein, cfg = random_protein(110), esm_config(max_length=102)
-    proteins = masked_lm.Proteins(
-        masked_lm.cache_of(str(write_fasta(tmp_path / "a.fa", [protein])), cfg), cfg, "all", 0
-    )
+    proteins = masked_lm.Proteins(cfg, str(write_fasta(tmp_path / "a.fa", [protein])), "all", 0)
     shown, targets, starts = [], [], set()
     for seed in range(1000):
         tokens, selected, target = proteins.sample(0, np.random.default_rng(seed)).values()
@@ -1829,13 +2129,8 @@ def towers(tmp_path_factory):
 
 def speech_model(encoder, llm, **settings):
     cfg = common.Config(**speech_lm.config | {"encoder": str(encoder), "llm": str(llm)} | settings)
-    assets = {"encoder": speech_lm.describe_encoder(cfg), "llm": speech_lm.describe_llm(cfg)}
-    with torch.device("meta"):
-        model = speech_lm.Model(cfg, assets)
-    base = speech_lm.public_weights(model, cfg, assets)
-    torch.manual_seed(0)
-    common.fill(model, torch.device("cpu"), None, base, lambda name, shape: torch.randn(shape) * 0.2)
-    return model, speech_lm.Chat(cfg, assets)
+    model = built(speech_lm, cfg, speech_lm.describe_model(cfg))
+    return model, speech_lm.Chat(cfg, model.assets)
 
 
 def noise(samples):
@@ -1959,14 +2254,14 @@ def test_only_what_trains_is_saved_and_fsdp_agrees(towers, settings, saved, tmp_
         assert np.array(curve(tmp_path / "a")) == pytest.approx(np.array(curve(tmp_path / "b")), rel=0.02)
     else:
         assert_same_run(tmp_path / "a", tmp_path / "b", 1e-5)
-    listener, tensors = speech_lm.Listener(tmp_path / "b"), weights(tmp_path / "b/final")
+    listener, tensors = speech_lm.Listener.load(tmp_path / "b"), weights(tmp_path / "b/final")
     assert set(tensors) == {name for name, _ in listener.model.named_parameters() if re.search(saved, name)}
     assert all(tensor.any() for tensor in tensors.values())
-    assert "other towers" in refused("speech_lm", tmp_path / "c", f"init_from={tmp_path / 'b'}", "llm=tiny")
+    assert "llm=" in refused("speech_lm", tmp_path / "c", f"init_from={tmp_path / 'b'}", "llm=tiny")
 
 
 def test_speech_models_that_do_not_fit_are_refused(towers, tmp_path):
-    assert "not a Whisper" in refused("speech_lm", tmp_path, f"encoder={towers / 'llama'}")
+    assert "is a llama model" in refused("speech_lm", tmp_path, f"encoder={towers / 'llama'}")
     assert "is a whisper model" in refused("speech_lm", tmp_path, f"llm={towers / 'whisper'}")
     assert "use loss=ce" in refused("speech_lm", tmp_path, "loss=kl", "llm_tuning=full")
     assert "one <|audio|>" in refused("speech_lm", tmp_path, "prompt=<|audio|> or <|audio|>")
@@ -1996,8 +2291,9 @@ def manifest(folder, records, name="clips.jsonl"):
 
 def clips_in(path, part="all", kl=False):
     cfg = common.Config(**speech_lm.config | {"data": str(path)})
-    chat = speech_lm.Chat(cfg, {"encoder": speech_lm.describe_encoder(cfg), "llm": speech_lm.describe_llm(cfg)})
-    return speech_lm.Clips(str(path), chat, part, 0, kl)
+    chat = speech_lm.Chat(cfg, speech_lm.describe_model(cfg))
+    chat.kl = kl
+    return speech_lm.Clips(chat, str(path), part, 0)
 
 
 @cases("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32"])
@@ -2201,7 +2497,9 @@ def test_the_scores_of_a_model_that_hears_well(tmp_path):
 def test_predictions_and_responses(towers, tmp_path):
     path, out = manifest(tmp_path / "data", [{"text": "one"}, {"text": "two", "response": "mine"}]), tmp_path / "run"
     settings = [f"llm={towers / 'qwen3'}", "llm_tuning=lora", "prompt=Go on: <|audio|>", "max_new_tokens=5"]
-    run("speech_lm", out, *settings, "mode=predict", "predict=responses", f"input={path}")
+    options = [f"--llm={towers / 'qwen3'}", "--prompt=Go on: <|audio|>", "--tokens=5"]
+    with mock.patch("common.choose_device", return_value=(torch.device("cpu"), False)):
+        assert convert.main(["responses", str(path), str(out / "clips_responses.jsonl"), *options]) == 0
     model, chat = speech_model("tiny", towers / "qwen3", max_new_tokens=5)
     own = speech_lm.replies(model, chat, [chat.reading("Go on: <|audio|>", "one")])[0]
     filled = clips_in(out / "clips_responses.jsonl")
@@ -2215,7 +2513,7 @@ def test_predictions_and_responses(towers, tmp_path):
         return [row["hypothesis"] for _, row in speech_lm.read_jsonl(tmp_path / "r.jsonl")]
 
     run("speech_lm", out, *settings, f"data={out / 'clips_responses.jsonl'}", f"val_data={path}", "lr=0.05")
-    listener, first = speech_lm.Listener(out / "final"), path.parent / "0.wav"
+    listener, first = speech_lm.Listener.load(out / "final"), path.parent / "0.wav"
     evaluated = [row["hypothesis"] for _, row in speech_lm.read_jsonl(out / "hypotheses.jsonl")]
     assert predicted(path) == predicted(path.parent) == evaluated == [listener(first), listener(noise(4001) / 32768)]
     assert predicted(first, "prompt=<|audio|> three") == [listener(first, "<|audio|> three")] != evaluated[:1]
@@ -2260,14 +2558,8 @@ def reward_config(**settings):
 def reward_parts(**settings):
     """A model with its public weights, all others random, and its prompt."""
     cfg = reward_config(**settings)
-    assets = reward_model.describe_model(cfg, None) | {"words": ["lift", "cup"], "layout": {}}
-    with torch.device("meta"):
-        model = reward_model.Model(cfg, assets)
-    base = reward_model.public_weights(cfg, assets)
-    torch.manual_seed(0)
-    common.fill(model, torch.device("cpu"), None, base, lambda name, shape: torch.randn(shape) * 0.3)
-    model.quantize(base, torch.device("cpu"))
-    return model, reward_model.Prompt(cfg, assets)
+    assets = reward_model.describe_model(cfg) | {"words": ["lift", "cup"], "layout": {}}
+    return built(reward_model, cfg, assets), reward_model.Prompt(cfg, assets)
 
 
 def random_frames(count, size=16, seed=0):
@@ -2322,24 +2614,6 @@ def test_later_frames_and_clip_b_cannot_move_clip_a(kind):
     assert len(set(logits["preference"][1:].tolist())) == 4
 
 
-@cases("bits, tolerance, share", [(4, 0.15, 0.15), (8, 0.02, 0.27)])
-def test_a_quantised_layer_is_small_close_and_passes_gradients(smolvlm, bits, tolerance, share):
-    exact, small = (
-        reward_parts(backbone=str(smolvlm), lora_rank=2, quantize=q)[0].reader.layers[0].up_proj for q in (0, bits)
-    )
-    small.load_state_dict(exact.state_dict(), strict=False)
-    with torch.no_grad():
-        small.eval()(torch.zeros(1, 64))
-    x = torch.randn(2, 5, 64, requires_grad=True)
-    ours, theirs = ((y := layer(x), torch.autograd.grad(y.square().sum(), x)[0]) for layer in (small, exact))
-    assert all(0 < (a - b).norm() / b.norm() < tolerance for a, b in zip(ours, theirs, strict=True))
-    stored = [getattr(small.weight, name) for name in small.weight.__tensor_flatten__()[0]]
-    assert sum(tensor.nbytes for tensor in stored) < share * exact.weight.nbytes
-    with torch.autocast("cpu", torch.bfloat16):
-        y = small(x.bfloat16()) + small(x)
-    assert (torch.autograd.grad(y.square().sum(), x)[0] / 4 - theirs[1]).norm() < tolerance * theirs[1].norm()
-
-
 def test_reward_losses():
     nan, cfg = math.nan, reward_config(bins=5)
     batch = {"progress": [[0.3, nan, 1.0]], "success": [[0.0, 0.0, 1.0]], "preference": [nan]}
@@ -2370,8 +2644,8 @@ def attempts(folder, records, length=10, **arrays):
 
 def episodes_in(folder, part="all", **settings):
     cfg = reward_config(**settings)
-    data = reward_model.Episodes(reward_model.cache_of(str(folder), cfg), cfg, part, 0)
-    data.prompt = reward_model.Prompt(cfg, reward_model.describe_model(cfg, None) | {"words": ["lift", "push"]})
+    data = reward_model.Episodes(cfg, str(folder), part, 0)
+    data.prompt = reward_model.Prompt(cfg, reward_model.describe_model(cfg) | {"words": ["lift", "push"]})
     return data
 
 
@@ -2392,14 +2666,6 @@ def test_progress_targets(tmp_path):
         )
         assert np.array(data.targets("lift", clip)) == pytest.approx(np.array([progress, success]), nan_ok=True)
         assert not np.any(data.targets("push", clip))
-    steps, levels = (episodes_in(folder, target=f"{form}_first_frame") for form in ("relative", "absolute"))
-    for seed in range(20):
-        ours, whole = (data.sample(0, np.random.default_rng(seed))["progress"] for data in (steps, levels))
-        perfect = mock.Mock(cfg=steps.cfg, heads=torch.nn.Linear(1, 1))
-        perfect.return_value = {"progress": torch.tensor(ours).logit()[None, :, None]}
-        perfect.return_value |= dict.fromkeys(["success", "preference"], torch.zeros(1))
-        (answer,) = reward_model.answers(perfect, [steps.question("lift", steps.whole(0))])
-        assert answer["progress"] == pytest.approx(whole, nan_ok=True)
 
 
 def test_the_better_clip_of_a_pair_is_really_better(tmp_path):
@@ -2446,7 +2712,7 @@ def test_labels_as_people_type_them_and_cameras_stay_together(tmp_path):
         ({}, "best_metric={'val/voc': 'max'}", "not VOC"),
         ({}, "best_metric={'voc': 'max'}", "not VOC"),
         ({}, "pairs={'rewound': 1}", "weights for some of"),
-        ({}, "quantize=4", "needs lora_rank"),
+        ({}, "features=arrays", "tools/convert.py embed"),
     ],
 )
 def test_bad_reward_data_gets_one_message(record, setting, words, tmp_path):
@@ -2455,7 +2721,7 @@ def test_bad_reward_data_gets_one_message(record, setting, words, tmp_path):
 
 
 def test_successes_alone_still_train(tmp_path):
-    settings = ["keep_best=1", "bins=1", "target=relative_first_frame", "model=rewind"]
+    settings = ["keep_best=1", "bins=1", "target=absolute_wrt_total_frames", "model=rewind"]
     output = run("reward_model", tmp_path / "run", f"data={attempts(tmp_path / 'data', [{}] * 5)}", *settings)
     assert "no 'worse' pairs" in output and "no 'other_task' pairs" in output
     scores = common.open_saved(tmp_path / "run", "reward_model").scores
@@ -2546,7 +2812,7 @@ def test_the_scores_of_a_perfect_and_of_a_constant_model(tmp_path):
     assert (tmp_path / "confusion_eval.png").exists()
 
 
-@cases("settings", ["quantize=0", "quantize=4 freeze_vision=true", "quantize=8 freeze_vision=true"])
+@cases("settings", ["freeze_vision=false", "freeze_vision=true"])
 def test_a_reward_is_the_same_online_offline_and_in_a_new_process(smolvlm, settings, tmp_path):
     settings, live = [f"backbone={smolvlm}", "lora_rank=2", "lr=0.01", "eval_every=0", *settings.split()], []
     finish = common.Run.finish
@@ -2555,7 +2821,7 @@ def test_a_reward_is_the_same_online_offline_and_in_a_new_process(smolvlm, setti
     saved = [name for name in weights(tmp_path / "final") if not name.startswith("eyes")]
     assert all(re.search("lora|markers|^heads", name) for name in saved)
     write_video(video := tmp_path / "try.mp4", range(0, 250, 25))
-    reward = reward_model.Reward(live[0].model.eval(), live[0].assets)  # the model that trained, never saved or loaded
+    reward = reward_model.Reward(live[0].model.eval())  # the model that trained, never saved or loaded
     reward.reset("put the red block")
     online = np.array([reward(frame) for frame in reward_model.read_video(video)])
     launch(
@@ -2572,10 +2838,9 @@ def test_a_reward_is_the_same_online_offline_and_in_a_new_process(smolvlm, setti
     ]
 
 
-def test_cached_features_and_fsdp_do_not_change_a_quantised_run(smolvlm, tmp_path):
-    settings = [f"backbone={smolvlm}", "lora_rank=2", "quantize=4", "freeze_vision=true", "eval_every=0"]
-    with mock.patch.object(reward_model, "cache_features"):
-        run("reward_model", tmp_path / "pixels", *settings)
+def test_cached_features_and_fsdp_do_not_change_the_run(smolvlm, tmp_path):
+    settings = [f"backbone={smolvlm}", "lora_rank=2", "freeze_vision=true", "eval_every=0"]
+    run("reward_model", tmp_path / "pixels", *settings, "cache_features=false")
     launch("reward_model", tmp_path / "cached", *settings, "strategy=fsdp", ranks=2)
     assert_same_run(tmp_path / "pixels", tmp_path / "cached", 1e-5)
     with mock.patch.object(reward_model.Tower, "forward", side_effect=AssertionError):
@@ -2646,7 +2911,7 @@ def write_store(path, arrays, length=10, **options):
 
 def clouds_in(path, part="all", **settings):
     cfg = cloud_config(**settings)
-    frames = pointcloud_policy.Frames(str(path), cfg, part, 0)
+    frames = pointcloud_policy.Frames(cfg, str(path), part, 0)
     return pointcloud_policy.attach(
         frames, pointcloud_policy.Domain("d", pointcloud_policy.measure_domain([frames]), cfg)
     )
@@ -2767,9 +3032,23 @@ def test_windows_statistics_and_dropped_points(tmp_path, capsys):
 def cloud_model(**settings):
     spans = {key: [[-1] * size, [1] * size] for key, size in {"cloud": 3, "state": 3, "action": 2}.items()}
     cfg = cloud_config(**settings)
-    model = pointcloud_policy.Model(cfg, {"domains": {"d": {"spans": spans}}, "trained": ["d"]})
-    common.fill(model, torch.device("cpu"), None, {}, pointcloud_policy.init_tensor)
-    return model, pointcloud_policy.Policy(model, pointcloud_policy.Domain("d", {"spans": spans}, cfg))
+    model = built(
+        pointcloud_policy, cfg, {"domains": {"d": {"spans": spans}}, "trained": ["d"]}, pointcloud_policy.init_tensor
+    )
+    return model, pointcloud_policy.Policy(model)
+
+
+def test_leaving_out_the_points_that_win_no_maximum_changes_no_gradient():
+    stems = cloud_model(cloud_widths=[8, 8])[0].stems[0]
+    part, sizes = {"cloud": torch.randn(3, 2, 100, 3), "state": torch.randn(3, 2, 3)}, []
+    stems.per_point.register_forward_hook(
+        lambda _, inputs, output: sizes.append(output.shape[1] * output.requires_grad)
+    )
+    few, every = (
+        torch.autograd.grad(stems.train(mode)(part).square().sum(), [*stems.parameters()]) for mode in (True, False)
+    )
+    torch.testing.assert_close(few, every)
+    assert sizes[-2:] == [8, 100]
 
 
 @cases("chunk, widths", [(1, [8]), (3, [8, 16]), (7, [8, 8, 16]), (16, [8, 8, 8, 8])])
@@ -2841,7 +3120,7 @@ def test_training_and_the_robot_see_the_same_and_errors_are_right(tmp_path):
     store = write_store(tmp_path / "a.zarr", arrays := cloud_arrays())
     run(POLICY, tmp_path, f"data={store}", f"val_data={store}", "val_max_samples=0", "crop=[[0, 0, 0], [1, 1, 0.6]]")
     policy = pointcloud_policy.Policy.load(tmp_path, execute=3)
-    frames = pointcloud_policy.Frames(str(store), policy.cfg, "all", 0)
+    frames = pointcloud_policy.Frames(policy.cfg, str(store), "all", 0)
     for row in range(10, 20):
         policy({key: x[row] for key, x in arrays.items()})
         if row % 3 == 1:  # it has just planned
@@ -2887,7 +3166,7 @@ def test_closed_loop_scores_and_their_controls(tmp_path):
         settings = [f"init_from={unbroken(POLICY)}", "env=demos.tabletop:CloudTabletop", "eval_scenes=13", "points=30"]
         scores = evaluation(POLICY, tmp_path, *settings)
     assert scores["val/success"] == 1 and max(scores["val/success_wrong_cloud"], scores["val/success_replay"]) < 0.2
-    assert (tmp_path / "rollouts_eval.svg").exists() and (unbroken(POLICY) / "clouds.svg").exists()
+    assert (tmp_path / "rollouts_eval.png").exists() and (unbroken(POLICY) / "clouds.png").exists()
     for wins in (0, 9, 13):
         assert pointcloud_policy.wilson(wins / 13, 13) == pytest.approx(
             binomtest(wins, 13).proportion_ci(method="wilson"), abs=1e-6

@@ -8,7 +8,6 @@ config = {
     "history": 2,
     "past_actions": True,
     "chunk": 12,
-    "point_features": 2,
     "width": 16,
     "layers": 1,
     "heads": 2,

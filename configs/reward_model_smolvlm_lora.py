@@ -1,4 +1,4 @@
-"""SmolVLM-256M under Robometer's LoRA settings, with its tower frozen. Add data=PATH, and quantize=4 to save memory."""
+"""SmolVLM-256M under Robometer's LoRA settings, with its tower frozen. Add data=PATH."""
 
 config = {
     "backbone": "HuggingFaceTB/SmolVLM-256M-Instruct",

@@ -10,12 +10,15 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-import common
+if TYPE_CHECKING or __package__ != "nanorecipes.demos":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:  # installed by pip
+    from .. import common
 
 CAMERA, LOOK_AT, VIEW, RAYS = np.array([0.6, 0.295, 0.8]), np.array([0, 0.72, 0.1]), np.radians(50), 64
 WORKSPACE = np.array([[-0.5, 0.35, 0.008], [0.5, 1.0, 0.5]])  # above the table

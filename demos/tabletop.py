@@ -10,6 +10,7 @@ The table spans -1 to 1. The state is (x, y, holding); an action is (x, y, sucti
 """
 
 import argparse
+import html
 import json
 import math
 from collections.abc import Callable, Iterable
@@ -102,14 +103,19 @@ class Tabletop:
         blocks = [(place, REACH, COLOURS[name]) for place, name in zip(objects, self.colours, strict=True)]
         return [(self.goal, GOAL_RADIUS, GOAL), *blocks]
 
-    def svg(self) -> str:
-        """The scene as it began, and the gripper's path so far, from the white dot."""
+    def svg(self, caption: str) -> str:
+        """210 by 245 pixels: the scene as it began, and the gripper's path so far, from the white dot."""
         shapes = [f'<rect x="-1" y="-1" width="2" height="2" fill="rgb{TABLE}"/>']
         for (x, y), radius, colour in self.discs(self.start) + [(self.path[0], 0.04, GRIPPER)]:
             shapes.append(f'<circle cx="{x:.3f}" cy="{y:.3f}" r="{radius}" fill="rgb{colour}"/>')
         points = " ".join(f"{x:.3f},{y:.3f}" for x, y in self.path)
         shapes.append(f'<polyline points="{points}" fill="none" stroke="white" stroke-width="0.02"/>')
-        return f'<svg width="200" height="200" viewBox="-1 -1 2 2">{"".join(shapes)}</svg>'
+        scene = f'<svg x="5" y="5" width="200" height="200" viewBox="-1 -1 2 2">{"".join(shapes)}</svg>'
+        lines = [
+            f'<text x="5" y="{220 + 15 * i}">{html.escape(text)}</text>' for i, text in enumerate(caption.split("\n"))
+        ]
+        paper = '<rect width="210" height="245" fill="white"/>'
+        return f'<g font-size="11" font-family="sans-serif">{paper}{scene}{"".join(lines)}</g>'
 
 
 class CloudTabletop(Tabletop):

@@ -94,6 +94,20 @@ def speak(digits: list[str], voice: int, rng: np.random.Generator) -> np.ndarray
     return (rng.uniform(0.2, 0.8) * (sound / sound.abs().max() + room_noise * noise.flip(0))).numpy()
 
 
+def teach(
+    llm: torch.nn.Module, loss: Callable[[list[tuple[str, str, str]]], torch.Tensor], steps: int, seed: int
+) -> None:
+    """Train an LLM on lessons, as text."""
+    rng = np.random.default_rng(seed)
+    optimizer = torch.optim.AdamW(llm.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    for step in tqdm(range(steps), "teaching the tiny LLM from text", leave=False, disable=None):
+        loss([lesson(rng) for _ in range(32)]).backward()
+        torch.nn.utils.clip_grad_norm_(llm.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 50, 1 - step / steps)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def write_clips(folder: Path, count: int) -> None:
     """`count` training clips from voices 0 to 199, and an eighth as many, or 24, from 40 other voices."""
     (folder / "clips").mkdir(parents=True)

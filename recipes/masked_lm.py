@@ -22,7 +22,6 @@ Shapes: B proteins, N tokens in the packed row, M selected places, D width, H he
 
 import csv
 import gzip
-import importlib
 import json
 import math
 import re
@@ -30,19 +29,23 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
-import common
-from common import Batch, Config, Json, UserError, check
+if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
+    import common
+    from common import Batch, Config, Json, UserError, check
+else:  # installed by pip
+    from .. import common
+    from ..common import Batch, Config, Json, UserError, check
 
 config = {
     # Data
@@ -84,7 +87,8 @@ config = {
 }
 KEYS = common.Keys(
     method="masked_lm",
-    model="pretrained width layers heads token_dropout lora_rank lora_alpha".split(),
+    base="pretrained width layers heads token_dropout".split(),
+    model=["lora_rank", "lora_alpha"],
     carried="max_length sequence_column demo_proteins".split(),
     free="dms wild_type predict".split(),
     rules={
@@ -96,7 +100,7 @@ KEYS = common.Keys(
     whole_model="pretrained",
 )
 
-# ------------------------------------------------------------------------------------------------------ data: on disk
+# -------------------------------------------------------------------------------------------------------- data: on disk
 
 VOCABULARY = ["<cls>", "<pad>", "<eos>", "<unk>", *"LAGVSERTIDPKQNFYMHWCXBUZO.-", "<null_1>", "<mask>"]
 CLS, PAD, EOS, MASK = 0, 1, 2, 32
@@ -213,23 +217,18 @@ def write_cache(name: str, cfg: Config, folder: Path) -> None:
     hashed = np.fromfile(folder / "hashes", np.uint32)
     last = min(math.ceil(len(hashed) / 20), 1000) - 1
     held_out = (hashed <= np.partition(hashed, last)[last]) & (hashed < hashed.max())
-    np.flatnonzero(held_out).tofile(folder / "held_out")
+    np.flatnonzero(held_out).tofile(folder / "held out")
     np.flatnonzero(~held_out).tofile(folder / "train")
     common.write_json(folder / "skipped", skipped)
 
 
-def demo_folder(cfg: Config) -> Path:
-    check(Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/proteins.py; copy it too")
-    demo: Any = importlib.import_module("demos.proteins")
-    write = partial(demo.write_proteins, count=cfg.demo_proteins)
-    return common.cached(cfg, "proteins", [Path(demo.__file__)], cfg.demo_proteins, write)
+def demo_file(name: str, cfg: Config) -> str:
+    return str(common.demo_data(cfg, "proteins", "write_proteins", count=cfg.demo_proteins) / name)
 
 
-def cache_of(name: str, cfg: Config) -> Path:
-    name = str(demo_folder(cfg) / "proteins.fasta") if name == "demo" else name
-    folder = common.cached(cfg, "masked_lm", files_of(name), cfg.sequence_column, partial(write_cache, name, cfg))
-    report_skipped(name, common.read_json(folder / "skipped"))
-    return folder
+def cache_of(source: str, cfg: Config) -> Path:
+    name = demo_file("proteins.fasta", cfg) if source == "demo" else source
+    return common.cached(cfg, "masked_lm", files_of(name), cfg.sequence_column, partial(write_cache, name, cfg))
 
 
 Variant = list[tuple[int, int]]  # its substitutions: (place from 0, new token)
@@ -261,7 +260,7 @@ def parse_variant(text: str, wild_type: np.ndarray, where: str) -> Variant:
 class Scan:
     """A deep mutational scan: variants of one protein, and the fitness measured for each."""
 
-    def __init__(self, path: str, wild_type: str, cfg: Config) -> None:
+    def __init__(self, cfg: Config, path: str, wild_type: str) -> None:
         check(wild_type, f"dms={path} needs wild_type=, a FASTA file with the protein that was mutated")
         self.wild_type, self.variants, self.scores, blank = read_one_protein(wild_type, cfg), [], [], 0
         for where, row in read_table(Path(path).expanduser(), "mutant"):
@@ -276,32 +275,30 @@ class Scan:
         check(len(set(self.scores)) > 1, f"{path} needs at least two different scores to rank; add rows")
 
 
-# ------------------------------------------------------------------------------------------------------- data: samples
-
-
-@lru_cache
-def mapped(folder: Path, name: str) -> np.ndarray:
-    """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
-    path, dtype = folder / name, np.uint8 if name == "tokens" else np.int64
-    return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.zeros(0, dtype)
+# -------------------------------------------------------------------------------------------------------- data: samples
 
 
 class Proteins:
-    """A part of one cache: train, held_out or all."""
+    """Some proteins of one cache. An index is a protein; a sample is a window of it, with some residues hidden."""
 
-    def __init__(self, folder: Path, cfg: Config, part: str, limit: int) -> None:
-        self.folder, self.cfg, self.part = folder, cfg, part
-        self.fingerprint = (folder / "fingerprint").read_text()
-        size = len(mapped(folder, "bounds")) - 1 if part == "all" else len(mapped(folder, part))
+    def __init__(self, cfg: Config, source: str, part: str, limit: int) -> None:
+        self.cfg, self.folder, self.part = cfg, cache_of(source, cfg), part
+        self.fingerprint = (self.folder / "fingerprint").read_text()
+        size = len(self.array("bounds")) - 1 if part == "all" else len(self.array(part))
         self.size = min(size, limit or size)
+        if part != "held out":
+            report_skipped(source, common.read_json(self.folder / "skipped"))
 
     def __len__(self) -> int:
         return self.size
 
+    def array(self, name: str) -> np.ndarray:
+        return common.mapped(self.folder / name, "uint8" if name == "tokens" else "int64")
+
     def residues(self, index: int) -> np.ndarray:
-        row = index if self.part == "all" else mapped(self.folder, self.part)[index]
-        start, end = mapped(self.folder, "bounds")[row : row + 2]
-        return mapped(self.folder, "tokens")[start:end]
+        row = index if self.part == "all" else self.array(self.part)[index]
+        start, end = self.array("bounds")[row : row + 2]
+        return self.array("tokens")[start:end]
 
     def sample(self, index: int, rng: np.random.Generator) -> Json:
         """A random window, corrupted as in BERT (Devlin et al. 2019)."""
@@ -346,39 +343,15 @@ def collate(samples: list[Json]) -> Batch:
     }
 
 
-def load_data(cfg: Config, run: common.Run) -> tuple[list[Proteins], dict[str, Proteins], Scan | None, Json]:
-    """The training sets, the validation sets by name, the scan, and the assets: what the weights need beside them."""
-    training = cfg.mode in ("train", "prepare")
-    weights = training or run.saved or cfg.pretrained
-    check(weights, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from= or pretrained=")
+def load_data(cfg: Config, run: common.Run) -> tuple[list[Proteins], dict[str, Proteins], Json]:
+    """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
     assets = run.saved.assets if run.saved else describe_model(cfg)
-    if run.saved:
-        changed = common.differences(run.saved.config, vars(cfg), ["pretrained", *SIZES])
-        check(not changed, f"{run.saved.folder} is another model ({changed}); keep its settings")
-    if cfg.mode == "predict":
-        return [], {}, None, assets
-    scan, demo = None, cfg.data == "demo" and not cfg.val_data
-    if cfg.dms:
-        scan = Scan(cfg.dms, cfg.wild_type, cfg)
-        if demo and not training:  # only the scan was asked for
-            return [], {}, scan, assets
-    elif demo:
-        scan = Scan(str(demo_folder(cfg) / "scan.csv"), str(demo_folder(cfg) / "wild_type.fasta"), cfg)
-    caches = {path: cache_of(path, cfg) for path in common.sources(cfg.data) if training or not cfg.val_data}
-    train_sets = [
-        Proteins(folder, cfg, "all" if cfg.val_data else "train", cfg.max_samples) for folder in caches.values()
-    ]
-    val_sets = {
-        name: Proteins(cache_of(path, cfg), cfg, "all", cfg.val_max_samples)
-        for name, path in common.val_sources(cfg.val_data).items()
-    }
-    for name, folder in zip(common.set_names(list(caches)), caches.values(), strict=True):
-        if not cfg.val_data:
-            val_sets[name] = Proteins(folder, cfg, "held_out", cfg.val_max_samples)
-    return train_sets, {name: proteins for name, proteins in val_sets.items() if len(proteins)}, scan, assets
+    only_scan = cfg.mode == "eval" and cfg.dms and cfg.data == "demo" and not cfg.val_data
+    train_sets, val_sets = ([], {}) if only_scan else common.data_sets(cfg, partial(Proteins, cfg))
+    return train_sets, val_sets, assets
 
 
-# --------------------------------------------------------------------------------------------------------------- model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 SIZES = {  # our names, and those in transformers' config.json
     "width": "hidden_size",
@@ -427,7 +400,7 @@ def describe_model(cfg: Config) -> Json:
     check(arch["width"] % (2 * arch["heads"]) == 0, f"width={cfg.width} must be an even multiple of heads={cfg.heads}")
     size = arch["width"] // arch["heads"]
     # The public frequencies were rounded to fp16 and the weights grew used to that: exact ones move logits by 0.1.
-    frequencies = stored[0].rows(0, size // 2) if stored else 1 / 10_000 ** (torch.arange(0, size, 2) / size)
+    frequencies = stored[0].read(...) if stored else 1 / 10_000 ** (torch.arange(0, size, 2) / size)
     return {"architecture": arch | {"frequencies": frequencies.tolist()}, "revision": revision}
 
 
@@ -495,6 +468,7 @@ class Block(nn.Module):
 class Model(nn.Module):
     def __init__(self, cfg: Config, assets: Json) -> None:
         super().__init__()
+        self.cfg, self.assets = cfg, assets
         self.arch = arch = Config(**assets["architecture"])
         self.embed = nn.Embedding(len(VOCABULARY), arch.width)
         self.blocks = nn.ModuleList(Block(arch, cfg) for _ in range(arch.layers))
@@ -524,6 +498,20 @@ class Model(nn.Module):
         return F.linear(self.head_norm(F.gelu(self.head_dense(x))), self.embed.weight, self.head_bias).float()
 
 
+def public_weights(model: Model, saved: Any = None) -> common.Weights:
+    """The tensors of a public ESM-2, or of our own final/, which is one too, under our names."""
+    if saved and saved.exported:
+        name, revision = str(saved.folder), None
+    elif model.cfg.pretrained and (not saved or saved.left_out):
+        name, revision = model.cfg.pretrained, model.assets["revision"]
+    else:
+        return {}
+    names = {ours: public_name(ours) for ours in model.state_dict() if "lora" not in ours}
+    renames = {r"\.gamma": ".weight", r"\.beta": ".bias"}  # as some versions of transformers save a norm
+    weights = common.read_public(name, revision, renames, names.values())
+    return {ours: weights[theirs] for ours, theirs in names.items()}
+
+
 def init_tensor(name: str, shape: torch.Size) -> Tensor:
     """A fresh value for a parameter that no checkpoint or public model provides."""
     if name.endswith("norm.weight"):
@@ -533,26 +521,8 @@ def init_tensor(name: str, shape: torch.Size) -> Tensor:
     return torch.randn(shape) * (shape[1] ** -0.5 if name.endswith("lora_a") else 0.02)
 
 
-def public_weights(model: Model, cfg: Config, run: common.Run, assets: Json) -> dict[str, common.Stored]:
-    """The tensors of a public ESM-2, or of our own final/, which is one too, under our names."""
-    if run.saved and run.saved.exported:
-        folder = run.saved.folder
-    elif cfg.pretrained and (not run.saved or run.saved.left_out):
-        folder = common.find_model(cfg.pretrained, assets["revision"])[0]
-    else:
-        return {}
-    weights = {  # some versions of transformers save a norm's tensors as gamma and beta
-        name.replace(".gamma", ".weight").replace(".beta", ".bias"): stored
-        for name, stored in common.read_weights(folder).items()
-    }
-    names = {name: public_name(name) for name, _ in model.named_parameters() if "lora" not in name}
-    missing = [public for public in names.values() if public not in weights]
-    check(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}; name a whole masked LM")
-    return {name: weights[public] for name, public in names.items()}
-
-
 @torch.no_grad()
-def export(model: Model) -> common.Export:
+def export(model: Model) -> tuple[dict[str, Tensor], dict[str, str]]:
     """What makes final/ open in transformers: its tensor names, with adapters merged; its config; its tokenizer."""
     arch, tensors = model.arch, {public_name(name): p.detach() for name, p in model.named_parameters()}
     for name, layer in model.named_modules():
@@ -565,14 +535,15 @@ def export(model: Model) -> common.Export:
     public |= {"model_type": "esm", "architectures": ["EsmForMaskedLM"], "position_embedding_type": "rotary"}
     public |= {"vocab_size": len(VOCABULARY), "pad_token_id": PAD, "mask_token_id": MASK}
     public |= {"emb_layer_norm_before": False, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    files = {
+    tokenizer = json.dumps({"tokenizer_class": "EsmTokenizer"})
+    return tensors, {
+        "config.json": json.dumps(public),
+        "tokenizer_config.json": tokenizer,
         "vocab.txt": "\n".join(VOCABULARY),
-        "tokenizer_config.json": json.dumps({"tokenizer_class": "EsmTokenizer"}),
     }
-    return common.Export(tensors, public, files)
 
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 
 def loss_sums(logits: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
@@ -580,46 +551,55 @@ def loss_sums(logits: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     return {"masked": F.cross_entropy(logits, batch["targets"], reduction="sum")}
 
 
-# ---------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
-def perplexity(model: Model, proteins: Proteins, run: common.Run) -> Json:
+def outputs(model: Model, samples: list[Json], logits: bool = True) -> tuple[Tensor, ...]:
+    """For each example, what the model gives at its selected places."""
+    batch = common.to_device(collate(samples), model.head_bias.device)
+    return model(batch, logits).float().cpu().split(batch["selected_spans"]["lengths"])
+
+
+def score_set(model: Model, proteins: Proteins, run: common.Run) -> Json:
     """Mask residues 7, 14, 21, ... of each protein's first window. The baseline knows only the set's composition."""
-    parts = []
-    for indices in common.eval_batches(run, len(proteins), "validation"):
+
+    def work(indices: range) -> Iterator[Json]:
         windows = [proteins.residues(i)[: run.cfg.max_length - 2] for i in indices]
-        batch = common.to_device(collate([example(w, np.arange(6, len(w), 7)) for w in windows]), run.device)
-        logits, targets = model(batch), batch["targets"]
-        sums = {
-            "loss": loss_sums(logits, batch, run.cfg)["masked"].item(),
-            "right": (logits.argmax(1) == targets).sum().item(),
-        }
-        sums["residues"] = np.bincount(np.concatenate(windows), minlength=len(VOCABULARY))
-        sums["targets"] = np.bincount(targets.cpu(), minlength=len(VOCABULARY))
-        parts.append(sums | {"samples": len(windows)})
-    total = common.all_sum(parts)
-    count, frequencies = int(total["targets"].sum()), total["residues"] / total["residues"].sum()
+        samples = [example(window, np.arange(6, len(window), 7)) for window in windows]
+        for window, sample, logits in zip(windows, samples, outputs(model, samples), strict=True):
+            targets = torch.from_numpy(sample["targets"])
+            yield {
+                "loss": F.cross_entropy(logits, targets, reduction="sum").item(),
+                "right": (logits.argmax(dim=1) == targets).sum().item(),
+                "residues": np.bincount(window, minlength=len(VOCABULARY)),
+                "targets": np.bincount(sample["targets"], minlength=len(VOCABULARY)),
+            }
+
+    parts = common.in_batches(run, range(len(proteins)), "validation", work)
+    loss, right, residues, targets = (np.sum([part[key] for part in parts], axis=0) for key in parts[0])
+    count, frequencies = int(targets.sum()), residues / residues.sum()
     check(count, "no validation protein has 7 residues, so nothing is scored; set val_data, or eval_every=0")
     return {
-        "perplexity": math.exp(min(total["loss"] / count, 700)),
-        "perplexity_unigram": math.exp(-total["targets"] @ np.log(frequencies.clip(1e-12)) / count),
-        "accuracy": total["right"] / count,
-        "accuracy_unigram": int(total["targets"][frequencies.argmax()]) / count,
-        "samples": total["samples"],
+        "perplexity": math.exp(min(loss / count, 700)),
+        "perplexity_unigram": math.exp(-targets @ np.log(frequencies.clip(1e-12)) / count),
+        "accuracy": int(right) / count,
+        "accuracy_unigram": int(targets[frequencies.argmax()]) / count,
+        "samples": len(proteins),
     }
 
 
 def masked_marginals(model: Model, protein: np.ndarray, variants: list[Variant], run: common.Run) -> dict[int, Any]:
     """For each place that a variant changes: the log-probabilities (V,) there, with that residue alone masked."""
-    places, room, mine = sorted({place for variant in variants for place, _ in variant}), run.cfg.max_length - 2, []
-    for indices in common.eval_batches(run, len(places), "scanning"):
-        chosen, samples = [places[i] for i in indices], []
-        for place in chosen:
-            start = max(min(place - room // 2, len(protein) - room), 0)  # a long protein: the window around the place
-            samples.append(example(protein[start : start + room], np.array([place - start])))
-        logits = model(common.to_device(collate(samples), run.device))
-        mine += list(zip(chosen, logits.log_softmax(dim=1).cpu().numpy(), strict=True))
-    return dict(pair for part in common.gather(mine) for pair in part)
+    places, room = sorted({place for variant in variants for place, _ in variant}), run.cfg.max_length - 2
+
+    def masked(place: int) -> Json:
+        start = max(min(place - room // 2, len(protein) - room), 0)  # a long protein: the window around the place
+        return example(protein[start : start + room], np.array([place - start]))
+
+    def work(some: list[int]) -> np.ndarray:
+        return torch.cat(outputs(model, [*map(masked, some)])).log_softmax(dim=1).numpy()
+
+    return dict(zip(places, common.in_batches(run, places, "scanning", work), strict=True))
 
 
 def variant_scores(log_p: dict[int, Any], protein: np.ndarray, variants: list[Variant]) -> list[float]:
@@ -636,46 +616,56 @@ def spearman(a: list[float], b: list[float]) -> float:
     return float(ranks[0] @ ranks[1] / (np.linalg.norm(ranks[0]) * np.linalg.norm(ranks[1]) or 1))
 
 
-def evaluate(model: Model, val_sets: dict[str, Proteins], scan: Scan | None, run: common.Run) -> Json:
-    metrics: Json = {}
-    for name, proteins in val_sets.items():
-        prefix = f"val/{name}/" if name else "val/"
-        metrics |= {prefix + key: value for key, value in perplexity(model, proteins, run).items()}
-    if scan:
+def draw_map(log_p: dict[int, Any], protein: np.ndarray, figure: Any) -> None:
+    """The score of every substitution at the scanned places. A dot marks the wild type."""
+    places, axes = list(log_p), figure.subplots()
+    scores = np.array([log_p[i][AMINO_ACIDS] - log_p[i][protein[i]] for i in places]).T
+    most = np.abs(scores).max()
+    image = axes.pcolormesh(range(len(places)), range(20), scores, cmap="RdBu", vmin=-most, vmax=most)
+    figure.colorbar(image, label="log p(new) - log p(old)")
+    axes.plot(protein[places].astype(int) - AMINO_ACIDS.start, "k.", markersize=3)
+    ticks = range(0, len(places), math.ceil(len(places) / 12))
+    axes.set_xticks(ticks, [places[i] + 1 for i in ticks])
+    axes.set_yticks(range(20), [VOCABULARY[i] for i in AMINO_ACIDS], fontsize=8)
+    axes.set(xlabel="residue", ylabel="new amino acid", ylim=(19.5, -0.5))
+
+
+def evaluate(model: Model, val_sets: dict[str, Proteins], run: common.Run) -> dict[str, Json]:
+    cfg, scores = run.cfg, {name: score_set(model, proteins, run) for name, proteins in val_sets.items()}
+    if cfg.dms or (cfg.data == "demo" and not cfg.val_data):
+        files = [cfg.dms, cfg.wild_type] if cfg.dms else [demo_file(x, cfg) for x in ("scan.csv", "wild_type.fasta")]
+        scan = Scan(cfg, *files)
         log_p = masked_marginals(model, scan.wild_type, scan.variants, run)
-        blind = dict.fromkeys(log_p, np.mean([log_p[i] for i in sorted(log_p)], axis=0))  # one guess for every place
-        for key, table in (("val/spearman", log_p), ("val/spearman_blind", blind)):
-            metrics[key] = spearman(variant_scores(table, scan.wild_type, scan.variants), scan.scores)
-    check(metrics, f"{run.cfg.data} has one sequence, so none is held out; set val_data, or eval_every=0")
-    return metrics
+        blind = dict.fromkeys(log_p, np.mean(list(log_p.values()), axis=0))  # one guess for every place
+        for key, table in (("spearman", log_p), ("spearman_blind", blind)):
+            scores.setdefault("", {})[key] = spearman(variant_scores(table, scan.wild_type, scan.variants), scan.scores)
+        common.figure(run.path("mutations", ".png"), 10, 3.5, partial(draw_map, log_p, scan.wild_type))
+    return scores
 
 
-# ---------------------------------------------------------------------------------------------------------- prediction
+# ----------------------------------------------------------------------------------------------------------- prediction
 
 
 def embeddings(model: Model, proteins: list[bytes], run: common.Run) -> np.ndarray:
     """(proteins, D): the last layer's mean over the residues. A long protein is read in consecutive windows."""
-    room, mine = run.cfg.max_length - 2, []
+    room, means = run.cfg.max_length - 2, np.zeros((len(proteins), model.arch.width), np.float32)
     windows = [(i, start) for i, protein in enumerate(proteins) for start in range(0, len(protein), room)]
-    for indices in common.eval_batches(run, len(windows), "embedding"):
-        chosen = [windows[i] for i in indices]
-        pieces = [np.frombuffer(proteins[i][start : start + room], np.uint8) for i, start in chosen]
-        batch = common.to_device(
-            collate([example(piece, np.arange(len(piece)), piece) for piece in pieces]), run.device
-        )
-        vectors = model(batch, logits=False).float().split([len(piece) for piece in pieces])
-        mine += [(i, v.sum(dim=0).cpu().numpy()) for (i, _), v in zip(chosen, vectors, strict=True)]
-    means = np.zeros((len(proteins), model.arch.width), np.float32)
-    for i, total in (pair for part in common.gather(mine) for pair in part):
+
+    def work(some: list[tuple[int, int]]) -> list[np.ndarray]:
+        pieces = [np.frombuffer(proteins[i][start : start + room], np.uint8) for i, start in some]
+        samples = [example(piece, np.arange(len(piece)), piece) for piece in pieces]
+        return [vectors.sum(dim=0).numpy() for vectors in outputs(model, samples, logits=False)]
+
+    for (i, _), total in zip(windows, common.in_batches(run, windows, "embedding", work), strict=True):
         means[i] += total / len(proteins[i])
     return means
 
 
 def predict(model: Model, run: common.Run) -> None:
-    cfg, path = run.cfg, Path(run.cfg.input).expanduser()
-    check(cfg.input, "mode=predict needs input=: proteins, or with wild_type= a CSV of mutants")
+    """Scores of the variants in a table or of every substitution in a protein; or a vector for each protein."""
+    cfg, path = run.cfg, run.input("proteins, or with wild_type= a CSV of mutants")
     kind = cfg.predict if cfg.predict != "auto" else "variants" if cfg.wild_type else "embeddings"
-    output = run.output(f"{path.resolve().name.split('.')[0]}_{kind}.{'npz' if kind == 'embeddings' else 'csv'}")
+    output = run.output("embeddings.npz" if kind == "embeddings" else f"{kind}.csv")
     if kind == "embeddings":
         skipped: Counter[str] = Counter()
         names, proteins = zip(*read_proteins(cfg.input, cfg, skipped), strict=True)
@@ -700,7 +690,7 @@ def predict(model: Model, run: common.Run) -> None:
     common.say(f"wrote {len(scores):,} scores to {output}")
 
 
-# ---------------------------------------------------------------------------------------------------------------- main
+# ----------------------------------------------------------------------------------------------------------------- main
 
 
 def param_groups(model: Model, cfg: Config) -> list[Json]:
@@ -712,24 +702,24 @@ def param_groups(model: Model, cfg: Config) -> list[Json]:
 
 
 def main(cfg: Config, run: common.Run) -> None:
-    train_sets, val_sets, scan, assets = load_data(cfg, run)
+    train_sets, val_sets, assets = load_data(cfg, run)
     if cfg.mode == "prepare":
         return common.say(f"ready: {sum(map(len, train_sets)):,} training proteins, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
         model = Model(cfg, assets)
-    net = common.distribute(run, model, list(model.blocks), init_tensor, public_weights(model, cfg, run, assets))
+    net = common.distribute(run, model, init_tensor, public_weights(model, run.saved))
     if cfg.mode != "train":
         with common.evaluating(run, model):
-            return predict(model, run) if cfg.mode == "predict" else run.report(evaluate(model, val_sets, scan, run))
+            return predict(model, run) if cfg.mode == "predict" else run.log_eval(0, evaluate(model, val_sets, run))
 
     optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
     stream = common.Stream(cfg, train_sets, collate)
-    step = run.resume(model, optimizer, stream, assets)
+    step = run.resume(model, optimizer, stream)
     loader = common.train_loader(run, stream, step)
     while not run.stopping(step):
         if run.eval_due(step):
             with common.evaluating(run, model):
-                run.log_eval(step, evaluate(model, val_sets, scan, run))
+                run.log_eval(step, evaluate(model, val_sets, run))
         if step == run.steps:
             return run.finish(try_next="mode=predict predict=scan input=PROTEIN.fasta", export=export(model))
 

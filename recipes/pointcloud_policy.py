@@ -22,7 +22,6 @@ A action size, Q past actions at the chunk's start, D token width, N frames.
 """
 
 import copy
-import html
 import importlib
 import json
 import math
@@ -31,19 +30,23 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
-import common
-from common import Batch, Config, Json, UserError, check
+if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
+    import common
+    from common import Batch, Config, Json, UserError, check
+else:  # installed by pip
+    from .. import common
+    from ..common import Batch, Config, Json, UserError, check
 
 config = {
     # Data
@@ -69,7 +72,6 @@ config = {
     "chunk": 8,  # T
     "past_actions": False,  # start the chunk with the Q = H - 1 actions that were just taken, which are given
     "cloud_widths": [32, 64, 64],  # of the layers that each point goes through
-    "point_features": 0,  # the tokens may also attend to this many single points, beside the whole cloud's maximum
     "tokens": 1,  # for each frame's cloud, and for its state
     "width": 64,  # D
     "layers": 2,  # trunk blocks
@@ -104,8 +106,8 @@ config = {
 NAMES: common.Rule = (lambda v: all(type(name) is str for name in v), "a list of names")
 KEYS = common.Keys(
     method="pointcloud_policy",
-    model="""colour history chunk past_actions cloud_widths point_features tokens width layers heads head head_widths
-        target""".split(),
+    base="colour cloud_widths tokens width layers heads head head_widths".split(),
+    model="history chunk past_actions target".split(),
     carried="task demos wide domains cloud_keys state_keys action_keys crop points ddim_steps execute".split(),
     free="ddim_steps execute env eval_scenes domain".split(),
     rules={
@@ -128,7 +130,7 @@ KEYS = common.Keys(
     named_by="task",
 )
 
-# ------------------------------------------------------------------------------------------------------ data: on disk
+# -------------------------------------------------------------------------------------------------------- data: on disk
 
 USUAL_KEYS = {  # in the episode folder and the stores of DP3, ppt_learning and Diffusion Policy
     "cloud": [["point_cloud"], ["obs/pointcloud/pos", "obs/pointcloud/color"], ["obs/pointcloud/pos"]],
@@ -253,11 +255,6 @@ def write_cache(episodes: Iterator[Episode], cfg: Config, folder: Path) -> None:
     common.write_json(folder / "index.json", index)
 
 
-def demo(name: str) -> Any:
-    check(Path(common.__file__).with_name("demos").is_dir(), f"data=demo needs demos/{name}.py; copy it too")
-    return importlib.import_module(f"demos.{name}")
-
-
 META_WORLD = "metaworld:"  # a source that starts so is that task's demonstrations
 
 
@@ -270,12 +267,10 @@ def sources_of(cfg: Config) -> dict[str, float]:
 def cache_of(source: str, cfg: Config) -> Path:
     path = Path(source).expanduser()
     if source == "demo":
-        write = partial(demo("tabletop").write_clouds, count=cfg.demos)
-        path = common.cached(cfg, "clouds", [Path(demo("tabletop").__file__)], cfg.demos, write)
+        path = common.demo_data(cfg, "tabletop", "write_clouds", count=cfg.demos)
     elif source.startswith(META_WORLD):
-        task, adapter = source.removeprefix(META_WORLD), demo("meta_world")
-        write = partial(adapter.write_demonstrations, task=task, count=cfg.demos, wide=cfg.wide)
-        path = common.cached(cfg, "metaworld", [Path(adapter.__file__)], [task, cfg.demos, cfg.wide], write)
+        task = source.removeprefix(META_WORLD)
+        path = common.demo_data(cfg, "meta_world", "write_demonstrations", task=task, count=cfg.demos, wide=cfg.wide)
     listing = path if path.is_file() else path / "episodes.jsonl"
     if listing.is_file():
         episodes, files = read_episode_folder(listing, cfg), [listing, *(file for *_, file in list_episodes(listing))]
@@ -288,13 +283,7 @@ def cache_of(source: str, cfg: Config) -> Path:
         return common.cached(cfg, "pointcloud_policy", files, settings, partial(write_cache, episodes, cfg))
 
 
-# ------------------------------------------------------------------------------------------------------- data: samples
-
-
-@lru_cache
-def mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
-    return np.asarray(np.memmap(path, np.float32, mode="r")).reshape(-1, *shape)
+# -------------------------------------------------------------------------------------------------------- data: samples
 
 
 def past_rows(cfg: Config) -> int:
@@ -335,7 +324,7 @@ class Frames:
 
     domain: Domain  # set once the statistics are known
 
-    def __init__(self, source: str, cfg: Config, part: str, limit: int) -> None:
+    def __init__(self, cfg: Config, source: str, part: str, limit: int) -> None:
         self.source, self.cfg, self.folder = source, cfg, cache_of(source, cfg)
         index = common.read_json(self.folder / "index.json")
         self.shapes, self.fingerprint = index["shapes"], (self.folder / "fingerprint").read_text()
@@ -351,7 +340,7 @@ class Frames:
         return len(self.rows)
 
     def array(self, key: str) -> np.ndarray:
-        return mapped(self.folder / key, tuple(self.shapes[key]))
+        return common.mapped(self.folder / key, "float32", *self.shapes[key])
 
     def window(self, index: int) -> Json:
         """A sample in the robot's own units. The episode's first frame and last action repeat beyond its ends."""
@@ -363,7 +352,7 @@ class Frames:
             "seen": (self.array("cloud")[seen], self.array("state")[seen], taken),
             "actions": actions[np.minimum(ahead, end - 1)],  # (T, A)
             "inside": ahead < end,
-            "last_action": actions[row - 1] if row > start else None,
+            "last": actions[max(row - 1, start)],  # for a baseline; at the start, to its advantage
         }
 
     def sample(self, index: int, rng: np.random.Generator) -> Json:
@@ -434,12 +423,11 @@ def attach(frames: Frames, domain: Domain) -> Frames:
 def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Frames], Json]:
     """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
     training, sources = cfg.mode in ("train", "prepare"), list(sources_of(cfg))
-    check(training or run.saved, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
-    assets = copy.deepcopy(run.saved.assets) if run.saved else {"domains": {}}
+    assets = run.saved.assets if run.saved else {"domains": {}}
     if cfg.mode == "predict":
         return [], {}, assets
     split = [source for source in sources if not cfg.val_data and not source.startswith(META_WORLD)]
-    train_sets = [Frames(s, cfg, "train" if s in split else "all", cfg.max_samples) for s in sources if training]
+    train_sets = [Frames(cfg, s, "train" if s in split else "all", cfg.max_samples) for s in sources if training]
     if training and not (run.own and len(sources) == len(assets["trained"])):  # a store that was moved keeps its domain
         assets["trained"] = [domain_of(source, cfg) for source in sources]
         unnamed = [domain_of(source, cfg) for source in sources if not given_domain(source, cfg)]
@@ -457,11 +445,11 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Fra
     val_sets = {}
     for name, source in common.val_sources(cfg.val_data).items():
         domain = pick_domain(cfg, assets, name, domain_of(source, cfg))
-        val_sets[name] = attach(Frames(source, domain.cfg, "all", cfg.val_max_samples), domain)
+        val_sets[name] = attach(Frames(domain.cfg, source, "all", cfg.val_max_samples), domain)
     for i, (name, source) in enumerate(zip(score_names(sources), sources, strict=True)):
         if source in split and (training or not cfg.env):  # to score in a simulator needs no data
             domain = pick_domain(cfg, assets, assets["trained"][i] if training else domain_of(source, cfg))
-            val_sets[name] = attach(Frames(source, domain.cfg, "held out", cfg.val_max_samples), domain)
+            val_sets[name] = attach(Frames(domain.cfg, source, "held out", cfg.val_max_samples), domain)
     return train_sets, {name: frames for name, frames in val_sets.items() if len(frames)}, assets
 
 
@@ -469,7 +457,7 @@ def score_names(sources: list[str]) -> list[str]:
     return common.set_names([source.removeprefix(META_WORLD) for source in sources])
 
 
-# --------------------------------------------------------------------------------------------------------------- model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 
 def sinusoids(places: Tensor, width: int) -> Tensor:
@@ -492,7 +480,7 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 class Tokeniser(nn.Module):
     """Learned queries attend to a stem's vectors, so that the trunk gets equally many tokens from every domain.
 
-    Where a stem gives one vector, as both do upstream, the softmax is always 1 and this is only a linear map.
+    While a stem gives one vector, as here and upstream, the softmax is always 1 and this is only a linear map.
     """
 
     def __init__(self, cfg: Config) -> None:
@@ -510,7 +498,6 @@ class Tokeniser(nn.Module):
 class Stems(nn.Module):
     def __init__(self, cfg: Config, state_size: int) -> None:
         super().__init__()
-        self.single_points = cfg.point_features
         self.per_point = nn.Sequential(*layers(6 if cfg.colour else 3, *cfg.cloud_widths))
         self.cloud = nn.Linear(cfg.cloud_widths[-1], cfg.width)
         self.state = mlp(state_size, [cfg.width, 2 * cfg.width], cfg.width)
@@ -525,10 +512,8 @@ class Stems(nn.Module):
                 winners = torch.cat(
                     [self.per_point(some).max(dim=1).indices for some in points.split(64 if points.is_cuda else 1)]
                 )
-            points = torch.cat([points[:, : self.single_points], points.take_along_dim(winners[..., None], 1)], dim=1)
-        points = self.per_point(points)
-        # The maximum does not depend on the points' order. The first points are the farthest apart.
-        cloud = self.cloud(torch.cat([points.max(dim=1, keepdim=True).values, points[:, : self.single_points]], dim=1))
+            points = points.take_along_dim(winners[..., None], dim=1)
+        cloud = self.cloud(self.per_point(points).max(dim=1, keepdim=True).values)  # the points' order does not matter
         state = self.state(part["state"].flatten(0, 1)[:, None])
         tokens = (self.cloud_tokens(cloud), self.state_tokens(state))
         return torch.stack([x.unflatten(0, part["state"].shape[:2]) for x in tokens], dim=1)
@@ -639,7 +624,8 @@ class MLPHead(nn.Module):
 class Model(nn.Module):
     def __init__(self, cfg: Config, assets: Json) -> None:
         super().__init__()
-        self.cfg, self.trunk = cfg, Trunk(cfg).requires_grad_(not cfg.freeze_trunk)
+        check(cfg.head == "diffusion" or cfg.target == "action", "head=mlp sees no noise; set target=action")
+        self.cfg, self.assets, self.trunk = cfg, assets, Trunk(cfg).requires_grad_(not cfg.freeze_trunk)
         self.stems, self.heads, self.places = nn.ModuleList(), nn.ModuleList(), list(assets["domains"])
         for name, info in assets["domains"].items():
             state_size, action_size = (len(info["spans"][key][0]) for key in ("state", "action"))
@@ -675,13 +661,14 @@ class Model(nn.Module):
         times = np.linspace(max(100 - 100 // steps, 80), 0, steps).round().astype(int).tolist()
         for t, (now, then) in zip(times, pairwise([*ALPHA_BAR[times], 1.0]), strict=True):
             guess = head(x, torch.full((len(x),), t, device=x.device), c, part["past"]).float()
-            clean = ((x - (1 - now) ** 0.5 * guess) / now**0.5 if predicts_noise(cfg) else guess).clamp(-1, 1)
+            clean = ((x - (1 - now) ** 0.5 * guess) / now**0.5 if cfg.target == "noise" else guess).clamp(-1, 1)
             x = then**0.5 * clean + (1 - then) ** 0.5 * (x - now**0.5 * clean) / (1 - now) ** 0.5
         return x
 
 
-def predicts_noise(cfg: Config) -> bool:
-    return cfg.head == "diffusion" and cfg.target == "noise"
+def public_weights(model: Model) -> common.Weights:
+    """There are none: every part is trained from scratch."""
+    return {}
 
 
 def init_tensor(name: str, shape: torch.Size) -> Tensor:
@@ -698,12 +685,12 @@ def init_tensor(name: str, shape: torch.Size) -> Tensor:
     return torch.randn(shape) * (0.02 if small else 1 / math.sqrt(math.prod(shape[1:])))
 
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 
 def loss_sums(guesses: list[Tensor], batch: Batch, cfg: Config) -> dict[str, Tensor]:
     """A sum, never a mean: main divides by the number of action entries in the whole batch."""
-    targets = [part["noise" if predicts_noise(cfg) else "action"] for part in batch["domains"].values()]
+    targets = [part[cfg.target] for part in batch["domains"].values()]
     return {"action": torch.stack([(x - y).square().sum() for x, y in zip(guesses, targets, strict=True)]).sum()}
 
 
@@ -729,7 +716,7 @@ def averaged(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         parameter.detach().copy_(value)
 
 
-# ---------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 @torch.no_grad()
@@ -739,45 +726,41 @@ def sample_actions(model: Model, domain: Domain, samples: list[Json]) -> np.ndar
     return domain.decode(model.generate(batch).cpu().numpy())
 
 
-def chunks_for(model: Model, frames: Frames, indices: range) -> tuple[list[Json], np.ndarray]:
-    windows = [frames.window(i) for i in indices]
-    samples = [
-        frames.domain.inputs(np.random.default_rng(i), *w["seen"]) for i, w in zip(indices, windows, strict=True)
-    ]
-    return windows, sample_actions(model, frames.domain, samples)
+def chunks_for(model: Model, frames: Frames, run: common.Run) -> np.ndarray:
+    def work(indices: range) -> np.ndarray:
+        samples = [frames.domain.inputs(np.random.default_rng(i), *frames.window(i)["seen"]) for i in indices]
+        return sample_actions(model, frames.domain, samples)
+
+    return np.stack(common.in_batches(run, range(len(frames)), "sampling actions", work))
 
 
-def action_errors(model: Model, frames: Frames, run: common.Run) -> Json:
+def score_set(model: Model, frames: Frames, run: common.Run) -> Json:
     """Open loop: sampled against recorded chunks, with each action scaled to -1..1, and padding left out."""
-    mean, parts = np.array(frames.domain.info["mean_action"]), []
-    for indices in common.eval_batches(run, len(frames), "validation"):
-        for window, chunk in zip(*chunks_for(model, frames, indices), strict=True):
-            guesses = {"action_mse": chunk, "action_mse_mean": mean, "action_mse_repeat": window["last_action"]}
-            if window["last_action"] is None:
-                guesses["action_mse_repeat"] = window["actions"][0]  # to the baseline's advantage
-            errors = {key: (x - window["actions"]) / frames.domain.radius["action"] for key, x in guesses.items()}
-            sums = {key: float((x[window["inside"]] ** 2).mean(axis=1).sum()) for key, x in errors.items()}
-            parts.append(sums | {"steps": int(window["inside"].sum())})
-    total = common.all_sum(parts)
-    return {key: value / total["steps"] for key, value in total.items() if key != "steps"} | {"samples": len(frames)}
+    windows = (
+        [window[key] for key in ("actions", "inside", "last")] for window in map(frames.window, range(len(frames)))
+    )
+    recorded, inside, last = map(np.stack, zip(*windows, strict=True))
+    guesses = {"action_mse": chunks_for(model, frames, run), "action_mse_mean": frames.domain.info["mean_action"]}
+    guesses["action_mse_repeat"] = last[:, None]
+    errors = {key: ((x - recorded) / frames.domain.radius["action"])[inside] for key, x in guesses.items()}
+    return {key: float(np.square(x).mean(dtype=float)) for key, x in errors.items()} | {"samples": len(frames)}
 
 
-def simulators(cfg: Config) -> dict[str, tuple[str, Callable[[], Any]]]:
-    """By the name that its scores get: a simulator's domain, and what makes one."""
+def simulators(cfg: Config) -> Iterator[tuple[str, str, Callable[[], Any]]]:
+    """For each: the name that its scores get, its domain, and what makes one."""
     if cfg.env:
         sys.path.append(".")
         module, _, factory = cfg.env.partition(":")
         with common.reading(f"env={cfg.env} as module:factory"):
-            return {"": ("", getattr(importlib.import_module(module), factory))}
-    sources = list(sources_of(cfg))
-    found: dict[str, tuple[str, Callable[[], Any]]] = {}
-    for name, source in zip(score_names(sources), sources, strict=True):
+            make_env = getattr(importlib.import_module(module), factory)
+        yield "", "", make_env
+        return
+    for name, source in zip(score_names(sources := list(sources_of(cfg))), sources, strict=True):
         if source.startswith(META_WORLD):
-            make = partial(demo("meta_world").MetaWorld, source.removeprefix(META_WORLD), cfg.wide)
-            found[name] = (domain_of(source, cfg), make)
+            task = source.removeprefix(META_WORLD)
+            yield name, domain_of(source, cfg), partial(common.demo("meta_world").MetaWorld, task, cfg.wide)
         elif source == "demo" and not cfg.val_data:
-            found[name] = (domain_of(source, cfg), demo("tabletop").CloudTabletop)
-    return found
+            yield name, domain_of(source, cfg), common.demo("tabletop").CloudTabletop
 
 
 FIRST_SCENE = 1_000_000  # far from the seeds of the demonstrations
@@ -839,60 +822,48 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     return (share + pull / 2 - spread) / (1 + pull), (share + pull / 2 + spread) / (1 + pull)
 
 
-def closed_loop(policy: "Policy", make_env: Callable[[], Any], run: common.Run, picture: Path) -> Json:
-    count = run.cfg.eval_scenes
-    parts: list[Json] = []
-    mine = range(common.RANK, count, common.WORLD_SIZE)
-    envs = [make_env() for _ in range(2 * min(len(mine), 10))]
-    for scenes in common.progress([mine[i : i + 10] for i in range(0, len(mine), 10)], "rollouts"):
+def closed_loop(policy: "Policy", make_env: Callable[[], Any], run: common.Run, name: str) -> Json:
+    envs: list[Any] = []
+
+    def work(scenes: range) -> Iterator[Json]:
+        envs.extend(make_env() for _ in range(2 * len(scenes) - len(envs)))
         own = side_by_side([Rollout(policy, scene, envs[2 * i]) for i, scene in enumerate(scenes)])
         wrong = side_by_side([Rollout(policy, scene, *envs[2 * i : 2 * i + 2]) for i, scene in enumerate(scenes)])
         for scene, a, b in zip(scenes, own, wrong, strict=True):
-            blind = replay(envs[0], scene, policy.domain.info["replays"])
-            outcomes = {"success": a.success, "success_wrong_cloud": b.success, "success_replay": blind}
-            parts.append(outcomes | {"scene": scene, "film": a.film if scene < 6 else []})
+            blind, film = replay(envs[0], scene, policy.domain.info["replays"]), a.film if scene < 3 else []
+            yield {"success": a.success, "success_wrong_cloud": b.success, "success_replay": blind, "film": film}
+
+    episodes = common.in_batches(run, range(run.cfg.eval_scenes), "rollouts", work, most=10)  # simulators can be large
     for env in envs:
         getattr(env, "close", lambda: None)()
-    episodes = sorted((e for part in common.gather(parts) for e in part), key=lambda e: e["scene"])
-    draw([("success" if e["success"] else "no success", np.stack(e["film"])) for e in episodes[:6]], picture)
-    rates = {key: sum(e[key] for e in episodes) / count for key in ("success", "success_wrong_cloud", "success_replay")}
-    return rates | dict(zip(["success_low", "success_high"], wilson(rates["success"], count), strict=True))
+    cells = [("success" if e["success"] else "no success", np.stack(e["film"])) for e in episodes[:3]]
+    common.figure(run.path(f"rollouts {name}", ".png"), 10, 3.4, partial(draw_clouds, cells))
+    rates = {key: sum(e[key] for e in episodes) / len(episodes) for key in episodes[0] if key != "film"}
+    return rates | dict(zip(["success_low", "success_high"], wilson(rates["success"], len(episodes)), strict=True))
 
 
-def draw(cells: list[tuple[str, np.ndarray]], path: Path) -> None:
-    """An SVG of clouds (N, P, C) as the policy sees them, from above and from the front. Time runs from blue to red."""
-    every = np.concatenate([clouds[..., :3].reshape(-1, 3) for _, clouds in cells])
-    middle, scale, shapes = (every.min(0) + every.max(0)) / 2, 190 / max(np.ptp(every, axis=0).max(), 1e-6), []
-    for column, (title, clouds) in enumerate(cells):
-        for up, top, view in ((1, 20, "x, y"), (2, 240, "x, z")):
-            shapes.append(f'<g transform="translate({105 + 210 * column} {100 + top})">')
-            shapes.append('<rect x="-100" y="-100" width="200" height="200" fill="#eee"/>')
-            shapes.append(f'<text x="-100" y="-105">{html.escape(title)} ({view})</text>')
-            for i in np.unique(np.linspace(0, len(clouds) - 1, 8, dtype=int)):
-                late, places = 255 * i // max(len(clouds) - 1, 1), (clouds[i, :512, :3] - middle) * scale
-                dots = "".join(f"M{place[0]:.1f} {-place[up]:.1f}h0" for place in places)
-                shapes.append(f'<path d="{dots}" stroke="rgb({late},70,{255 - late})"/>')
-            shapes.append("</g>")
-    style = 'font-size="12" font-family="sans-serif" stroke-width="2.5" stroke-linecap="round"'
-    page = f'<svg xmlns="http://www.w3.org/2000/svg" width="{210 * len(cells)}" height="445" {style}>'
-    if common.RANK == 0:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f'{page}<rect width="100%" height="100%" fill="white"/>{"".join(shapes)}</svg>', "utf-8")
+def draw_clouds(cells: list[tuple[str, np.ndarray]], figure: Any) -> None:
+    """Titled series of clouds (N, P, C), as the policy sees them. Time runs from blue to red."""
+    for i, (title, clouds) in enumerate(cells):
+        shown = clouds[np.unique(np.linspace(0, len(clouds) - 1, 8, dtype=int)), :512, :3]
+        axes = figure.add_subplot(1, len(cells), i + 1, projection="3d", xlabel="x", ylabel="y")
+        axes.scatter(*shown.reshape(-1, 3).T, s=5, c=np.arange(len(shown)).repeat(shown.shape[1]), cmap="coolwarm")
+        axes.set_title(title, parse_math=False)
+        axes.locator_params(nbins=3)
 
 
-def evaluate(model: Model, val_sets: dict[str, Frames], assets: Json, run: common.Run) -> Json:
-    cfg, scores = run.cfg, {name: action_errors(model, frames, run) for name, frames in val_sets.items()}
-    for name, (domain, make_env) in simulators(cfg).items() if cfg.eval_scenes else []:
-        known = list(assets["domains"])
+def evaluate(model: Model, val_sets: dict[str, Frames], run: common.Run) -> dict[str, Json]:
+    cfg, scores = run.cfg, {name: score_set(model, frames, run) for name, frames in val_sets.items()}
+    known = list(model.assets["domains"])
+    for name, domain, make_env in simulators(cfg) if cfg.eval_scenes else []:
         check(not domain or cfg.domain or domain in known, f"the weights know {known}, not {domain}; set domain=")
-        picture = run.out_dir / ("_".join(filter(None, ["rollouts", name, "eval" * (cfg.mode == "eval")])) + ".svg")
-        policy = Policy(model, pick_domain(cfg, assets, domain))
-        scores[name] = scores.get(name, {}) | closed_loop(policy, make_env, run, picture)
-    check(scores, f"nothing of {cfg.data} is held out or simulated; set val_data or env, or eval_every=0")
-    return {(f"val/{name}/" if name else "val/") + key: x for name, found in scores.items() for key, x in found.items()}
+        scores[name] = scores.get(name, {}) | closed_loop(Policy(model, domain), make_env, run, name)
+    if cells := [(frames.domain.name, frames.array("cloud")[frames.rows[:1]]) for frames in val_sets.values()]:
+        common.figure(run.path("clouds", ".png"), 4 * len(cells), 4, partial(draw_clouds, cells))
+    return scores
 
 
-# ---------------------------------------------------------------------------------------------------------- prediction
+# ----------------------------------------------------------------------------------------------------------- prediction
 
 
 class Policy:
@@ -902,20 +873,15 @@ class Policy:
     data. Most clouds are never looked at, so "point_cloud" may be a function that returns one.
     """
 
-    def __init__(self, model: Model, domain: Domain) -> None:
-        self.model, self.domain, self.cfg = model, domain, domain.cfg
+    def __init__(self, model: Model, domain: str = "") -> None:
+        self.model, self.domain = model, pick_domain(model.cfg, model.assets, domain)
+        self.cfg = self.domain.cfg
         self.reset()
 
     @classmethod
     def load(cls, path: str | Path, device: str = "cpu", **settings: Any) -> "Policy":
         """From final/, a run folder or a hub name. `settings` are keys such as domain, execute and ddim_steps."""
-        saved = common.open_saved(path, KEYS.method)
-        settings = {key: common.parse_value(key, value, config, KEYS.rules) for key, value in settings.items()}
-        cfg = Config(**config | saved.config | settings)
-        with torch.device("meta"):
-            model = Model(cfg, saved.assets)
-        common.fill(model, torch.device(device), saved, {}, averaged=True)
-        return cls(model.eval(), pick_domain(cfg, saved.assets))
+        return cls(common.load_model(__name__, path, device, settings))
 
     def reset(self, seed: int = 0) -> None:
         self.rng = np.random.default_rng(seed)
@@ -956,31 +922,34 @@ def plan(policies: list[Policy]) -> np.ndarray:
     return chunks
 
 
-def predict(model: Model, assets: Json, run: common.Run) -> None:
+def predict(model: Model, run: common.Run) -> None:
     """One chunk for an observation in an .npz, or one for every frame of a dataset."""
-    cfg, path = run.cfg, Path(run.cfg.input).expanduser()
-    check(cfg.input, "mode=predict needs input=: an .npz with one observation, or a dataset")
+    cfg, path = run.cfg, run.input("an .npz with one observation, or a dataset")
     if path.suffix.lower() == ".npz":
-        policy = Policy(model, pick_domain(cfg, assets))
+        policy = Policy(model)
         with common.reading(path):
             policy.look(dict(np.load(path)))
         arrays = {"actions": plan([policy])[0]}
     else:
-        domain = pick_domain(cfg, assets, cfg.domain or domain_of(cfg.input, cfg))
-        frames = attach(Frames(cfg.input, domain.cfg, "all", cfg.max_samples), domain)
-        mine: dict[int, np.ndarray] = {}
-        for indices in common.eval_batches(run, len(frames), "predicting"):
-            mine |= dict(zip(indices, chunks_for(model, frames, indices)[1], strict=True))
-        chunks = {i: chunk for part in common.gather(mine) for i, chunk in part.items()}
-        arrays = {"actions": np.stack([chunks[i] for i in range(len(frames))])}
-        arrays["episode"] = np.searchsorted(frames.bounds, frames.rows, side="right") - 1
+        domain = pick_domain(cfg, model.assets, cfg.domain or domain_of(cfg.input, cfg))
+        frames = attach(Frames(domain.cfg, cfg.input, "all", cfg.max_samples), domain)
+        episodes = frames.bounds[1:].searchsorted(frames.rows, side="right")
+        arrays = {"actions": chunks_for(model, frames, run), "episode": episodes}
     if common.RANK == 0:
-        with (output := run.output(f"{path.resolve().stem}_actions.npz")).open("wb") as file:
+        with (output := run.output("actions.npz")).open("wb") as file:
             np.savez(file, **arrays)
         common.say(f"wrote actions of shape {arrays['actions'].shape}, in the robot's units, to {output}")
 
 
-# ---------------------------------------------------------------------------------------------------------------- main
+# ----------------------------------------------------------------------------------------------------------------- main
+
+
+def param_groups(model: Model, cfg: Config) -> list[Json]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "peak_lr": cfg.lr, "weight_decay": cfg.weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "peak_lr": cfg.lr, "weight_decay": 0.0},
+    ]
 
 
 def main(cfg: Config, run: common.Run) -> None:
@@ -989,27 +958,19 @@ def main(cfg: Config, run: common.Run) -> None:
         return common.say(f"ready: {sum(map(len, train_sets)):,} training frames, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
         model = Model(cfg, assets)
-    net = common.distribute(run, model, model.blocks, init_tensor, {})
+    net = common.distribute(run, model, init_tensor, public_weights(model))
     if cfg.mode != "train":
         with common.evaluating(run, model):
-            if cfg.mode == "eval":
-                return run.report(evaluate(model, val_sets, assets, run))
-            return predict(model, assets, run)
+            return predict(model, run) if cfg.mode == "predict" else run.log_eval(0, evaluate(model, val_sets, run))
 
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=tuple(cfg.betas), fused=True)
+    optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
     stream = common.Stream(Config(**vars(cfg) | {"data": sources_of(cfg)}), train_sets, collate)
-    step = run.resume(model, optimizer, stream, assets)
-    draw([(f.domain.name, f.array("cloud")[f.rows[:1]]) for f in train_sets], run.out_dir / "clouds.svg")
+    step = run.resume(model, optimizer, stream)
     loader = common.train_loader(run, stream, step)
     while not run.stopping(step):
         if run.eval_due(step):
             with averaged(optimizer), common.evaluating(run, model):
-                run.log_eval(step, evaluate(model, val_sets, assets, run))
+                run.log_eval(step, evaluate(model, val_sets, run))
         if step == run.steps:
             with averaged(optimizer):
                 return run.finish(try_next="mode=eval execute=1")
@@ -1023,9 +984,9 @@ def main(cfg: Config, run: common.Run) -> None:
                 loss = torch.stack(list(terms.values())).sum()
                 (loss * common.WORLD_SIZE).backward()  # DDP and FSDP average over the ranks, and we want the sum
             run.add_losses(terms)
-        grad_norm = nn.utils.clip_grad_norm_(trained, cfg.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
         for group in optimizer.param_groups:
-            group["lr"] = cfg.lr * common.lr_factor(run, step)
+            group["lr"] = group["peak_lr"] * common.lr_factor(run, step)
         optimizer.step()
         optimizer.zero_grad()
         step += 1

@@ -19,11 +19,10 @@ Departures from the papers: a caption loss, which stands in for pretraining when
 prompt for single clips and pairs; a rewound clip shares its start and peak with its rival; episodes of different
 quality are compared whole; the success loss is balanced. docs/reward_model.md has the rest.
 
-Shapes: B batch, C clips in it (one or two a sample), F different frames in those, T frames in a clip, P pixels a side, n tokens a frame, L tokens,
-D backbone width, W width that the heads read, K bins, N frames in an episode.
+Shapes: B batch, C clips in it (one or two a sample), F different frames in those, T frames in a clip, P pixels a side,
+n tokens a frame, L tokens, D backbone width, W width that the heads read, K bins, N frames in an episode.
 """
 
-import importlib
 import json
 import math
 import re
@@ -33,10 +32,10 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,9 +43,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
-import common
-from common import Batch, Config, Json, UserError, check
+if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
+    import common
+    from common import Batch, Config, Json, UserError, check
+else:  # installed by pip
+    from .. import common
+    from ..common import Batch, Config, Json, UserError, check
 
 config = {
     # Data
@@ -57,7 +60,7 @@ config = {
     "demo_episodes": 4000,  # the size of data=demo
     "episode_frames": 32,  # training and validation keep at most this many frames of an episode, evenly spaced
     "success_cutoff": {},  # {data_source: the share of an episode after which its task is done}; by default 1
-    "target": "absolute_first_frame",  # or absolute_wrt_total_frames, or relative_first_frame: see progress_of
+    "target": "absolute_first_frame",  # or absolute_wrt_total_frames: see progress_of
     "pair_share": 0.3,  # the chance that a successful episode gives a pair, not a single clip
     "pairs": {"rewind": 1, "reverse": 1, "worse": 1, "other_task": 1},  # weights of the ways to make a losing clip
     "singles": {"forward": 1, "reverse": 1, "rewind": 1, "wrong_instruction": 1},  # weights of the single clips
@@ -75,7 +78,6 @@ config = {
     "bins": 10,  # K; 1: a single number, trained by squared error
     "lora_rank": 0,  # above 0: freeze the decoder and train adapters of this rank on its linear layers
     "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
-    "quantize": 0,  # under LoRA, hold the public decoder in 4 or 8 bits; 0: as it is
     # Training
     "freeze_vision": False,  # never train the tower
     "cache_features": True,  # run a frozen tower over each frame only once; false, for data that is seen only once
@@ -107,20 +109,17 @@ def weights_of(key: str) -> common.Rule:
 
 KEYS = common.Keys(
     method="reward_model",
-    model="""target model backbone features clip_frames image_size patch_size width layers heads bins lora_rank
-        lora_alpha quantize""".split(),
+    base="model backbone features image_size patch_size width layers heads".split(),
+    model="target clip_frames bins lora_rank lora_alpha".split(),
     carried="demo_episodes episode_frames success_cutoff freeze_vision".split(),
     free=["task", "cache_features"],
     rules={
-        "target": common.one_of("absolute_first_frame", "absolute_wrt_total_frames", "relative_first_frame"),
+        "target": common.one_of("absolute_first_frame", "absolute_wrt_total_frames"),
         "model": common.one_of("robometer", "rewind"),
         "features": common.one_of("tower", "arrays"),
-        "quantize": (lambda v: v in (0, 4, 8), "0, 4 or 8"),
         "success_cutoff": (lambda v: all(0.5 <= x <= 1 for x in v.values()), "like {'droid': 0.95}, from 0.5 to 1"),
         "best_metric": (
-            lambda v: (
-                common.RULES["best_metric"][0](v) and not any(name.split("/")[-1].startswith("voc") for name in v)
-            ),
+            lambda v: common.RULES["best_metric"][0](v) and not re.search(r"\bvoc(_blind)?'", str(v)),
             "like {'val/progress_mae': 'min'}, and not VOC, which a model that sees nothing can max out",
         ),
         "width": (lambda v: v > 0 and v % 16 == 0, "a multiple of 16"),
@@ -131,7 +130,7 @@ KEYS = common.Keys(
     },
 )
 
-# ------------------------------------------------------------------------------------------------------ data: on disk
+# -------------------------------------------------------------------------------------------------------- data: on disk
 
 LABELS = ["failure", "suboptimal", "successful"]
 ALIASES = {"fail": "failure", "failed": "failure", "success": "successful", "optimal": "successful"}
@@ -167,10 +166,12 @@ def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
 
 def resize(image: np.ndarray, size: int) -> np.ndarray:
     """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
+    if image.dtype != np.uint8 or image.shape[2:] != (3,) or not 0 < min(image.shape) <= max(image.shape) <= 8192:
+        raise UserError(
+            f"an image is {image.dtype} {image.shape}; make it uint8 (height, width, 3), up to 8,192 a side"
+        )
     if image.shape[:2] == (size, size):
         return image
-    if not 0 < min(image.shape[:2]) <= max(image.shape[:2]) <= 8192:
-        raise UserError(f"the data has an image of {image.shape[:2]} pixels; scale it to from 1 to 8,192 a side")
     pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
     return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
 
@@ -286,22 +287,16 @@ def write_cache(videos: list[Video], cfg: Config, folder: Path) -> None:
     common.write_json(folder / "index.json", index)
 
 
-def tabletop() -> Any:
-    check(Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/tabletop.py; copy it too")
-    return importlib.import_module("demos.tabletop")
-
-
 def cache_of(name: str, cfg: Config) -> Path:
     if name == "demo":
-        write = partial(tabletop().write_attempts, count=cfg.demo_episodes)
-        name = str(common.cached(cfg, "attempts", [Path(tabletop().__file__)], cfg.demo_episodes, write))
+        name = str(common.demo_data(cfg, "tabletop", "write_attempts", count=cfg.demo_episodes))
     listing, videos = list_videos(name)
     files = [listing, *(file for video in videos for file in (video.file, video.arrays) if file)]
     settings = [cfg.features, cfg.image_size, cfg.episode_frames]
     return common.cached(cfg, "reward_model", files, settings, partial(write_cache, videos, cfg))
 
 
-# ------------------------------------------------------------------------------------------------------- data: samples
+# -------------------------------------------------------------------------------------------------------- data: samples
 
 
 def fit(indices: Iterable[int], size: int) -> np.ndarray:
@@ -319,8 +314,7 @@ def cuts(length: int, whole: bool, size: int, rng: np.random.Generator) -> dict[
 
 
 def progress_of(times: np.ndarray, length: int, cutoff: float, target: str) -> np.ndarray:
-    """Progress at these frame numbers of a successful episode: from the episode's start, or from the clip's earliest
-    frame. For relative_first_frame, the model predicts the steps between the latter."""
+    """Progress at these frame numbers of a successful episode, from its start or from the clip's earliest frame."""
     end = math.floor(cutoff * length)
     if target == "absolute_wrt_total_frames":
         return np.where(times >= end, 1, (times + 1) / length)
@@ -332,12 +326,6 @@ class Clip(NamedTuple):
     frames: np.ndarray  # (T,)
 
 
-@lru_cache
-def mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
-    return np.asarray(np.memmap(path, dtype, mode="r")).reshape(-1, *shape)
-
-
 ANY_SOURCE = "(any)"
 
 
@@ -346,11 +334,12 @@ class Episodes:
 
     prompt: "Prompt"  # set once the vocabulary is known
 
-    def __init__(self, folder: Path, cfg: Config, part: str, limit: int) -> None:
-        index = common.read_json(folder / "index.json")
+    def __init__(self, cfg: Config, source: str, part: str, limit: int) -> None:
+        index = common.read_json((folder := cache_of(source, cfg)) / "index.json")
         self.cfg, self.sentences, self.skipped = cfg, index["sentences"], index["skipped"]
         self.layout: Json = index["layout"]
-        self.inputs = (folder / "inputs", "uint8" if cfg.features == "tower" else "float32", (*self.layout["shape"],))
+        self.inputs = (folder / "inputs", "uint8" if cfg.features == "tower" else "float32", *self.layout["shape"])
+        self.pixels = self.inputs  # for pictures, should cache_features replace those
         self.fingerprint, start = (folder / "fingerprint").read_text(), 0
         for e in index["episodes"]:
             e["start"], start = start, start + e["length"]
@@ -364,8 +353,8 @@ class Episodes:
         self.won: dict[Any, dict[str, list[int]]] = defaultdict(dict)  # data source: task: episodes
         for i, e in enumerate(self.rows):
             self.by_quality[e["task"]].setdefault(e["quality"], []).append(i)
-            for source in (e["data_source"], ANY_SOURCE) if e["won"] else ():
-                self.won[source].setdefault(e["task"], []).append(i)
+            for origin in (e["data_source"], ANY_SOURCE) if e["won"] else ():
+                self.won[origin].setdefault(e["task"], []).append(i)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -394,7 +383,7 @@ class Episodes:
 
     def question(self, task: str, *clips: Clip) -> Json:
         """The model's input for one or two clips."""
-        inputs = [mapped(*self.inputs)[self.rows[clip.episode]["start"] + clip.frames] for clip in clips]
+        inputs = [common.mapped(*self.inputs)[self.rows[clip.episode]["start"] + clip.frames] for clip in clips]
         return self.prompt(task if self.cfg.features == "tower" else self.sentences[task], inputs)
 
     def draw(self, index: int, rng: np.random.Generator) -> tuple[str, list[Clip]]:
@@ -409,9 +398,7 @@ class Episodes:
             return {name: Clip(index, frames) for name, frames in plays.items()}
 
         own, paired = cut(index), rng.random() < cfg.pair_share
-        pools = [self.won[e["data_source"]], self.won[ANY_SOURCE]][
-            rng.integers(2) :
-        ]  # half the time, the same source first
+        pools = [self.won[e["data_source"]], self.won[ANY_SOURCE]][rng.integers(2) :]  # half the time, its own first
         others = next(filter(None, ([task for task in pool if task != e["task"]] for pool in pools)), [])
         possible = {"worse": rivals, "other_task": others, "wrong_instruction": others}
         ways = {way: w for way, w in (cfg.pairs if paired else cfg.singles).items() if w and possible.get(way, True)}
@@ -430,8 +417,6 @@ class Episodes:
         better_first = rng.random() < 0.5
         clips = clips if better_first else clips[::-1]
         progress, success = self.targets(task, clips[0])  # only clip A is scored: B has seen A
-        if self.cfg.target == "relative_first_frame":  # steps from -1 to 1, brought into the head's range
-            progress = (np.diff(progress, prepend=progress[0]) + 1) / 2
         shown = [self.rows[clip.episode] for clip in clips]
         return self.question(task, *clips) | {
             "progress": progress,
@@ -456,7 +441,7 @@ class Prompt:
 
     def __init__(self, cfg: Config, assets: Json) -> None:
         self.cfg, self.vocabulary = cfg, {word: number for number, word in enumerate(assets["words"], 1)}  # 0: unknown
-        self.frame, self.start, self.a, self.b, self.end = [IMAGE] * assets["architecture"]["tokens"], [], [], [], []
+        self.frame, self.start, self.a, self.b, self.end = [IMAGE] * assets["image_tokens"], [], [], [], []
         if cfg.backbone != "tiny":
             path = common.find_model(cfg.backbone, assets["revision"])[0] / "tokenizer.json"
             with common.reading(path):
@@ -516,98 +501,60 @@ def collate(samples: list[Json]) -> Batch:
     return batch
 
 
-def load_data(cfg: Config, assets: Json) -> tuple[list[Episodes], dict[str, Episodes]]:
-    """The training sets, and the validation sets by name."""
-    paths, train_sets = list(common.sources(cfg.data)), []
-    named = common.val_sources(cfg.val_data) or dict(zip(common.set_names(paths), paths, strict=True))
-    for path in paths if cfg.mode != "eval" else []:
-        data = Episodes(cache_of(path, cfg), cfg, "all" if cfg.val_data else "train", cfg.max_samples)
+def load_data(cfg: Config, run: common.Run) -> tuple[list[Episodes], dict[str, Episodes], Json]:
+    """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
+    assets: Json = run.saved.assets if run.saved else describe_model(cfg)
+    train_sets, val_sets = common.data_sets(cfg, partial(Episodes, cfg))
+    for path, data in zip(common.sources(cfg.data), train_sets, strict=False):
         check(data.won[ANY_SOURCE], f"{path} has no successful episode to learn progress from; add some")
-        train_sets.append(data)
         if data.skipped:
             common.say(f"{path}: skipped {data.skipped} episodes of under 3 frames")
         if not any(map(data.rivals, range(len(data)))):
             common.say(f"{path}: no task has episodes of different quality, so there are no 'worse' pairs")
         if len(data.won[ANY_SOURCE]) == 1:
             common.say(f"{path}: one task, so there are no 'other_task' pairs and no 'wrong_instruction' clips")
-    part = "all" if cfg.val_data else "held out"
-    val_sets = {name: Episodes(cache_of(path, cfg), cfg, part, cfg.val_max_samples) for name, path in named.items()}
-    sources = {e["data_source"] for data in [*train_sets, *val_sets.values()] for e in data.rows}
-    if cfg.mode != "eval" and (unknown := set(cfg.success_cutoff) - sources):
-        common.say(f"note: success_cutoff names {sorted(unknown)}, which is no episode's data_source")
-
-    # New words go after those that the weights know.
+    if train_sets and (unknown := set(cfg.success_cutoff) - {e["data_source"] for d in train_sets for e in d.rows}):
+        common.say(f"note: success_cutoff names {sorted(unknown)}, which is no training episode's data_source")
+    if cfg.best_metric == config["best_metric"] and not any(map(levels_by_task, val_sets.values())):
+        cfg.best_metric = {"val/progress_mae": "min"}
     found = Counter(word for data in train_sets for e in data.rows for word in words(e["task"]))
     new = [word for word, _ in found.most_common() if word not in assets["words"]]
-    assets["words"] = (assets["words"] + new)[: TINY_VOCABULARY - 1]
-    prompt = Prompt(cfg, assets)
+    assets["words"] = (assets["words"] + new)[: TINY_VOCABULARY - 1]  # after those that the weights know
     for data in [*train_sets, *val_sets.values()]:
         changed = common.differences(assets.setdefault("layout", data.layout), data.layout, data.layout)
         check(not changed, f"these episodes were embedded otherwise than the model's ({changed}); embed them alike")
-        data.prompt = prompt
-    val_sets = {name: data for name, data in val_sets.items() if len(data)}
-    unscored = cfg.mode != "eval" and not cfg.eval_every
-    check(val_sets or unscored, f"{cfg.data} has one episode, so none is held out; set val_data, or eval_every=0")
-    return train_sets, val_sets
+        data.prompt = Prompt(cfg, assets)
+        if cfg.freeze_vision and cfg.cache_features and cfg.features == "tower":
+            cache_features(data, run, assets)
+    return train_sets, val_sets, assets
 
 
-# --------------------------------------------------------------------------------------------------------------- model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 
-def describe_model(cfg: Config, saved: Any) -> Json:
-    """The assets: all that the weights need beside them. The backbone's sizes have the names of transformers'."""
-    check(cfg.features == "tower" or cfg.model == "rewind", "features=arrays needs model=rewind")
-    check(cfg.model == "robometer" or not cfg.lora_rank, "lora_rank needs model=robometer; ReWiND is trained in full")
-    check(not cfg.quantize or (cfg.lora_rank and cfg.backbone != "tiny"), "quantize needs lora_rank and a backbone")
-    check(cfg.width % (2 * cfg.heads) == 0, f"width={cfg.width} must be a multiple of twice heads={cfg.heads}")
-    if saved:
-        keys = "model backbone features image_size patch_size width layers heads".split()
-        changed = common.differences(saved.config, vars(cfg), keys)
-        check(not changed, f"{saved.folder} has another backbone ({changed}); keep its settings")
-        return dict(saved.assets)
-    trains = cfg.mode in ("train", "prepare")
-    check(trains, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
-    assets: Json = {"words": []}
-    if cfg.backbone == "tiny":
-        vision: Json = {"hidden_size": cfg.width // 2, "intermediate_size": cfg.width, "num_attention_heads": 2}
-        vision |= {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size}
-        text: Json = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.heads}
-        text |= {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY}
-        shuffle = max(cfg.image_size // cfg.patch_size // 2, 1)
-    else:
-        folder, assets["revision"] = common.find_model(cfg.backbone)
+def describe_model(cfg: Config) -> Json:
+    """The first assets: the backbone's sizes, under the names that transformers gives them, and its revision."""
+    vision: Json = {"hidden_size": cfg.width // 2, "intermediate_size": cfg.width, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size}
+    text: Json = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.heads}
+    text |= {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY}
+    shuffle, revision = max(cfg.image_size // cfg.patch_size // 2, 1), None
+    if cfg.backbone != "tiny":
+        folder, revision = common.find_model(cfg.backbone)
         public = common.read_json(folder / "config.json")
-        kinds = public.get("model_type"), public.get("text_config", {}).get("model_type", "llama")
-        known = kinds in [("idefics3", "llama"), ("smolvlm", "llama")]
-        check(known, f"{cfg.backbone} is a {'/'.join(map(str, kinds))} model; backbone takes SmolVLM")
-        vision, text, shuffle = public["vision_config"], public["text_config"], public.get("scale_factor", 2)
+        vision, text = public.get("vision_config", {}), public.get("text_config", {})
+        kind, shuffle = f"{public.get('model_type')}/{text.get('model_type', 'llama')}", public.get("scale_factor", 2)
+        check(kind in ("idefics3/llama", "smolvlm/llama"), f"{cfg.backbone} is a {kind} model; backbone takes SmolVLM")
     # A hub config may leave out what equals transformers' defaults.
-    defaults = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
-    vision = defaults | {"image_size": 224, "patch_size": 32, "layer_norm_eps": 1e-6} | vision
-    text = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0} | text
+    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224} | vision
+    vision = {"num_attention_heads": 16, "patch_size": 32, "layer_norm_eps": 1e-6, "scale_factor": shuffle} | vision
+    text = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 1e4} | text | text.get("rope_parameters", {})
+    text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
+    text.setdefault("num_key_value_heads", text["num_attention_heads"])
     side = vision["patch_size"] * shuffle
-    check(cfg.image_size % side == 0, f"image_size={cfg.image_size} must be a multiple of {side}")
-    assets["architecture"] = {
-        "patch": vision["patch_size"],
-        "grid": vision["image_size"] // vision["patch_size"],  # patches a side in the position table
-        "shuffle": shuffle,  # this many patches a side become one token
-        "tokens": (cfg.image_size // side) ** 2,  # n
-        "vision_width": vision["hidden_size"],
-        "vision_mlp": vision["intermediate_size"],
-        "vision_layers": vision["num_hidden_layers"],
-        "vision_heads": vision["num_attention_heads"],
-        "vision_eps": vision["layer_norm_eps"],
-        "vocabulary": text["vocab_size"],
-        "width": text["hidden_size"],
-        "mlp": text["intermediate_size"],
-        "layers": text["num_hidden_layers"],
-        "heads": text["num_attention_heads"],
-        "kv_heads": text.get("num_key_value_heads") or text["num_attention_heads"],
-        "head_dim": text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"],
-        "eps": text["rms_norm_eps"],
-        "theta": (text.get("rope_parameters") or text)["rope_theta"],
-    }
-    return assets
+    check(cfg.image_size % side == 0, f"image_size must be a multiple of {side}, such as {vision['image_size']}")
+    tokens = (cfg.image_size // side) ** 2
+    return {"revision": revision, "vision": vision, "text": text, "image_tokens": tokens, "words": []}
 
 
 class LoRALinear(nn.Linear):
@@ -650,12 +597,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 class TowerBlock(nn.Module):
-    def __init__(self, arch: Config) -> None:
+    def __init__(self, vision: Config) -> None:
         super().__init__()
-        width, self.heads = arch.vision_width, arch.vision_heads
-        self.layer_norm1, self.layer_norm2 = (nn.LayerNorm(width, arch.vision_eps) for _ in range(2))
+        width, self.heads = vision.hidden_size, vision.num_attention_heads
+        self.layer_norm1, self.layer_norm2 = (nn.LayerNorm(width, vision.layer_norm_eps) for _ in range(2))
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
-        self.fc1, self.fc2 = nn.Linear(width, arch.vision_mlp), nn.Linear(arch.vision_mlp, width)
+        self.fc1, self.fc2 = nn.Linear(width, vision.intermediate_size), nn.Linear(vision.intermediate_size, width)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.layer_norm1(x)
@@ -665,15 +612,15 @@ class TowerBlock(nn.Module):
 
 
 class Tower(nn.Module):
-    """SigLIP's vision transformer (Zhai et al. 2023), then SmolVLM's pixel shuffle."""
+    """SigLIP's vision transformer (Zhai et al. 2023), then SmolVLM's shuffle of s x s patches into one token."""
 
-    def __init__(self, arch: Config) -> None:
+    def __init__(self, vision: Config) -> None:
         super().__init__()
-        self.grid, self.shuffle = arch.grid, arch.shuffle
-        self.patch_embedding = nn.Conv2d(3, arch.vision_width, arch.patch, stride=arch.patch)
-        self.position_embedding = nn.Embedding(arch.grid**2, arch.vision_width)
-        self.layers = nn.ModuleList(TowerBlock(arch) for _ in range(arch.vision_layers))
-        self.post_layernorm = nn.LayerNorm(arch.vision_width, arch.vision_eps)
+        self.grid, self.shuffle = vision.image_size // vision.patch_size, vision.scale_factor
+        self.patch_embedding = nn.Conv2d(3, vision.hidden_size, vision.patch_size, stride=vision.patch_size)
+        self.position_embedding = nn.Embedding(self.grid**2, vision.hidden_size)
+        self.layers = nn.ModuleList(TowerBlock(vision) for _ in range(vision.num_hidden_layers))
+        self.post_layernorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, P, P, 3) uint8 -> (B, tokens, shuffle^2 * vision width)"""
@@ -687,24 +634,18 @@ class Tower(nn.Module):
         return blocks.reshape(len(x), (n // s) ** 2, -1)
 
 
-def eyes(arch: Config) -> nn.Sequential:
-    """(frames, P, P, 3) uint8 -> (frames, n, D)"""
-    return nn.Sequential(Tower(arch), nn.Linear(arch.vision_width * arch.shuffle**2, arch.width, bias=False))
-
-
 class DecoderBlock(nn.Module):
     """Llama's block."""
 
-    def __init__(self, arch: Config, cfg: Config) -> None:
+    def __init__(self, text: Config, cfg: Config) -> None:
         super().__init__()
-        self.heads, self.kv_heads = arch.heads, arch.kv_heads
+        width, self.heads, self.kv_heads = text.hidden_size, text.num_attention_heads, text.num_key_value_heads
         linear = partial(LoRALinear, bias=False, rank=cfg.lora_rank, alpha=cfg.lora_alpha)
-        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(arch.width, arch.eps) for _ in range(2))
-        self.q_proj = linear(arch.width, arch.heads * arch.head_dim)
-        self.k_proj, self.v_proj = (linear(arch.width, arch.kv_heads * arch.head_dim) for _ in range(2))
-        self.o_proj = linear(arch.heads * arch.head_dim, arch.width)
-        self.gate_proj, self.up_proj = (linear(arch.width, arch.mlp) for _ in range(2))
-        self.down_proj = linear(arch.mlp, arch.width)
+        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(width, text.rms_norm_eps) for _ in range(2))
+        self.q_proj, self.o_proj = linear(width, self.heads * text.head_dim), linear(self.heads * text.head_dim, width)
+        self.k_proj, self.v_proj = (linear(width, self.kv_heads * text.head_dim) for _ in range(2))
+        self.gate_proj, self.up_proj = (linear(width, text.intermediate_size) for _ in range(2))
+        self.down_proj = linear(text.intermediate_size, width)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         h = self.input_layernorm(x)
@@ -719,19 +660,19 @@ class DecoderBlock(nn.Module):
 class Robometer(nn.Module):
     """A causal decoder reads the whole sequence. Being causal, it hides the padding, and clip B from clip A."""
 
-    def __init__(self, arch: Config, cfg: Config) -> None:
+    def __init__(self, text: Config, cfg: Config) -> None:
         super().__init__()
-        self.arch, self.embed_tokens = arch, nn.Embedding(arch.vocabulary, arch.width)
-        self.markers = nn.Embedding(-PAD, arch.width)  # PROG, SPLIT and PREF. SmolVLM's spare tokens are all alike
-        self.layers = nn.ModuleList(DecoderBlock(arch, cfg) for _ in range(arch.layers))
-        self.norm = nn.RMSNorm(arch.width, arch.eps)
+        self.text, self.embed_tokens = text, nn.Embedding(text.vocab_size, text.hidden_size)
+        self.markers = nn.Embedding(-PAD, text.hidden_size)  # PROG, SPLIT, PREF. SmolVLM's spare tokens are all alike
+        self.layers = nn.ModuleList(DecoderBlock(text, cfg) for _ in range(text.num_hidden_layers))
+        self.norm = nn.RMSNorm(text.hidden_size, text.rms_norm_eps)
 
     def forward(self, seen: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """(C, T, n, D) -> the outputs at A's PROG tokens (B, T, W), and at the last token (B, W)"""
-        arch, ids = self.arch, batch["ids"]
+        text, ids = self.text, batch["ids"]
         x = torch.where(ids[..., None] < 0, self.markers((-1 - ids).clamp(min=0)), self.embed_tokens(ids.clamp(min=0)))
         x = splice(x, ids == IMAGE, seen)
-        frequencies = arch.theta ** -(torch.arange(0, arch.head_dim, 2, device=x.device) / arch.head_dim)
+        frequencies = text.rope_theta ** -(torch.arange(0, text.head_dim, 2, device=x.device) / text.head_dim)
         angles = torch.arange(ids.shape[1], device=x.device)[:, None] * torch.cat([-frequencies, frequencies])
         cos, sin = angles.cos(), angles.sin()  # (L, head size)
         for layer in self.layers:
@@ -744,12 +685,12 @@ class Robometer(nn.Module):
 class ReWiND(nn.Module):
     """| sentence | frame PROG_1 frame PROG_2 ... | the same for B | PREF |. Only the PROG vectors tell the time."""
 
-    def __init__(self, arch: Config, cfg: Config, layout: Json) -> None:
+    def __init__(self, text: Config, cfg: Config, assets: Json) -> None:
         super().__init__()
-        given = cfg.features == "arrays"
-        self.embed_tokens = None if given else nn.Embedding(arch.vocabulary, arch.width)
-        self.embed_sentence = nn.Linear(layout["sentence"] if given else arch.width, cfg.width)
-        self.embed_frame = nn.Linear(layout["shape"][0] if given else arch.tokens * arch.width, cfg.width)
+        given, layout, width = cfg.features == "arrays", assets["layout"], text.hidden_size
+        self.embed_tokens = None if given else nn.Embedding(text.vocab_size, width)
+        self.embed_sentence = nn.Linear(layout["sentence"] if given else width, cfg.width)
+        self.embed_frame = nn.Linear(layout["shape"][0] if given else assets["image_tokens"] * width, cfg.width)
         self.slots = nn.Parameter(torch.empty(2, cfg.clip_frames, cfg.width))
         self.markers = nn.Embedding(4, cfg.width)  # added to the sentence, and to each side's first frame; PREF
         block = partial(nn.TransformerEncoderLayer, cfg.width, cfg.heads, 4 * cfg.width, cfg.dropout, batch_first=True)
@@ -781,34 +722,23 @@ def head(inputs: int, width: int, outputs: int, dropout: float) -> nn.Sequential
 class Model(nn.Module):
     def __init__(self, cfg: Config, assets: Json) -> None:
         super().__init__()
-        self.cfg, arch = cfg, Config(**assets["architecture"])
-        self.eyes = eyes(arch) if cfg.features == "tower" else nn.Sequential()
-        self.reader = Robometer(arch, cfg) if cfg.model == "robometer" else ReWiND(arch, cfg, assets["layout"])
-        width = arch.width if cfg.model == "robometer" else cfg.width
+        check(cfg.features == "tower" or cfg.model == "rewind", "features=arrays needs model=rewind")
+        check(cfg.model == "robometer" or not cfg.lora_rank, "lora_rank needs model=robometer; ReWiND trains in full")
+        check(cfg.width % (2 * cfg.heads) == 0, f"width={cfg.width} must be a multiple of twice heads={cfg.heads}")
+        self.cfg, self.assets, vision, text = cfg, assets, Config(**assets["vision"]), Config(**assets["text"])
+        projector = nn.Linear(vision.hidden_size * vision.scale_factor**2, text.hidden_size, bias=False)
+        self.eyes = nn.Sequential(*[Tower(vision), projector] if cfg.features == "tower" else [])  # pixels -> (n, D)
+        self.reader = Robometer(text, cfg) if cfg.model == "robometer" else ReWiND(text, cfg, assets)
+        width = text.hidden_size if cfg.model == "robometer" else cfg.width
         outputs = {"progress": cfg.bins, "success": 1, "preference": 1}
         self.heads = nn.ModuleDict({name: head(width, width // 2, size, cfg.dropout) for name, size in outputs.items()})
         if cfg.features == "tower" and cfg.backbone == "tiny":
-            self.heads["caption"] = head(arch.width, arch.width, TINY_VOCABULARY, cfg.dropout)
+            self.heads["caption"] = head(text.hidden_size, text.hidden_size, TINY_VOCABULARY, cfg.dropout)
         self.blocks = [*(m for m in self.eyes.modules() if isinstance(m, TowerBlock)), *self.reader.layers]  # for FSDP
         self.eyes.requires_grad_(not cfg.freeze_vision)
         for name, parameter in self.reader.named_parameters():
             frozen_words = name.startswith("embed_tokens") and cfg.model == "rewind" and cfg.backbone != "tiny"
             parameter.requires_grad = bool(re.search("lora|markers", name) or not (cfg.lora_rank or frozen_words))
-        # A quantised weight is no parameter: each rank holds all of it, and DDP, FSDP and checkpoints pass it over.
-        self.quantized = {n: m for n, m in self.named_modules() if cfg.quantize and isinstance(m, LoRALinear)}
-        for layer in self.quantized.values():
-            del layer.weight
-
-    def quantize(self, base: dict[str, common.Stored], device: torch.device) -> None:
-        for name, layer in self.quantized.items():
-            weight: Any = base[f"{name}.weight"].rows(0, layer.out_features).to(device, torch.float32)
-            if self.cfg.quantize == 4:  # NormalFloat in blocks of 64, whose scales are quantised too
-                blocks = math.gcd(weight.numel() // 64, 256)
-                layer.weight = common.need("torchao.quantization", "quant").to_nf4(weight, 64, blocks)
-            else:  # torchao's usual 8-bit type would keep a float copy for the backward pass
-                kind = common.need("torchao.prototype.quantized_training", "quant").Int8QuantizedTrainingLinearWeight
-                layer.weight = kind.from_float(weight)
-                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())  # its backward needs one dtype
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Logits: progress (B, T, K), success (B, T), preference (B,), and for training caption (C, T, words)."""
@@ -829,9 +759,9 @@ class Model(nn.Module):
         return {key: x.float() for key, x in logits.items()}
 
 
-def public_weights(cfg: Config, assets: Json) -> dict[str, common.Stored]:
+def public_weights(model: Model) -> common.Weights:
     """The backbone's public tensors, under our names."""
-    if cfg.backbone == "tiny":
+    if model.cfg.backbone == "tiny":
         return {}
     renames = {
         r".*vision_model\.(embeddings\.|encoder\.)?": "eyes.0.",
@@ -839,17 +769,9 @@ def public_weights(cfg: Config, assets: Json) -> dict[str, common.Stored]:
         r".*text_model\.": "reader.",
         r"self_attn\.|mlp\.": "",
     }
-    base = {}
-    for name, stored in common.read_weights(common.find_model(cfg.backbone, assets["revision"])[0]).items():
-        for pattern, replacement in renames.items():
-            name = re.sub(pattern, replacement, name)
-        base[name] = stored
-    arch = Config(**assets["architecture"])
-    with torch.device("meta"):
-        needed = nn.ModuleDict({"eyes": eyes(arch), "reader": Robometer(arch, cfg)}).state_dict()
-    missing = [name for name in needed if name not in base and not re.search("lora|markers", name)]
-    check(not missing, f"{cfg.backbone} lacks {len(missing)} tensors, such as {missing[:1]}; download all its files")
-    return base
+    needed = [name for name in model.state_dict() if re.match(r"eyes|.*(embed_tokens|_proj\.weight|layernorm)", name)]
+    needed = [name for name in needed if model.cfg.model == "robometer" or "reader.layers" not in name]
+    return common.read_public(model.cfg.backbone, model.assets["revision"], renames, needed)
 
 
 def init_tensor(name: str, shape: torch.Size) -> Tensor:
@@ -877,28 +799,26 @@ def init_tensor(name: str, shape: torch.Size) -> Tensor:
 
 
 @torch.no_grad()
-def cache_features(sets: list[Episodes], run: common.Run, assets: Json, base: dict[str, common.Stored]) -> None:
-    """Run a frozen tower over each frame once, and have these sets read its features in place of the pixels."""
-    cfg, arch = run.cfg, Config(**assets["architecture"])
+def cache_features(data: Episodes, run: common.Run, assets: Json) -> None:
+    """Run a frozen tower over each frame once, and have `data` read its features in place of the pixels."""
     with torch.device("meta"):
-        tower = nn.ModuleDict({"eyes": eyes(arch)})
-    saved = common.read_weights(run.saved.folder) if run.saved else {}
-    common.fill(tower, run.device, None, base | saved, init_tensor, cfg.seed)
-    identity = [zlib.crc32(parameter.cpu().numpy().data) for parameter in tower.parameters()]
+        model = Model(run.cfg, assets)
+    weights = public_weights(model) | (common.read_weights(run.saved.folder) if run.saved else {})
+    del model.reader, model.heads
+    common.fill(model, run.device, None, weights, init_tensor)
 
-    def write(images: np.ndarray, folder: Path) -> None:
+    def write(folder: Path) -> None:
         with (folder / "features").open("wb") as file:  # in fp32, so that a CPU can prepare what a GPU reads
-            for i in common.progress(range(0, len(images), 16), "running the frozen tower"):
-                features = tower["eyes"](torch.tensor(images[i : i + 16], device=run.device))
-                file.write(features.cpu().numpy().tobytes())
+            images = common.mapped(*data.inputs)
+            for i in common.progress(range(0, len(images), 16), "running the tower"):
+                file.write(model.eyes(torch.tensor(images[i : i + 16], device=run.device)).cpu().numpy().tobytes())
 
-    for data in sets:
-        settings = [data.fingerprint, identity]
-        folder = common.cached(cfg, "features", [], settings, partial(write, mapped(*data.inputs)))
-        data.inputs = (folder / "features", "float32", (arch.tokens, arch.width))
+    identity = [data.fingerprint, *(zlib.crc32(parameter.cpu().numpy().data) for parameter in model.parameters())]
+    folder = common.cached(run.cfg, "features", [], identity, write)
+    data.inputs = (folder / "features", "float32", assets["image_tokens"], assets["text"]["hidden_size"])
 
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 
 def loss_sums(logits: dict[str, Tensor], batch: Batch, cfg: Config) -> dict[str, Tensor]:
@@ -924,7 +844,7 @@ def loss_sums(logits: dict[str, Tensor], batch: Batch, cfg: Config) -> dict[str,
     return sums
 
 
-# ---------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 def answers(model: Model, questions: list[Json]) -> list[Json]:
@@ -932,9 +852,6 @@ def answers(model: Model, questions: list[Json]) -> list[Json]:
     logits = model(common.to_device(collate(questions), next(model.heads.parameters()).device))
     x = logits["progress"].cpu()
     progress = x[..., 0].sigmoid() if x.shape[-1] == 1 else (x.softmax(-1) * torch.linspace(0, 1, x.shape[-1])).sum(-1)
-    if model.cfg.target == "relative_first_frame":
-        levels = (2 * progress - 1).cumsum(dim=1)
-        progress = (levels - levels.min(dim=1, keepdim=True).values).clamp(max=1)  # from the earliest frame, as trained
     parts = (t.cpu().double().numpy() for t in (progress, logits["success"].sigmoid(), logits["preference"]))
     return [{"progress": p, "success": s, "preference": a} for p, s, a in zip(*parts, strict=True)]
 
@@ -962,14 +879,11 @@ def levels_by_task(data: Episodes) -> list[list[list[int]]]:
     return [list(filter(None, levels)) for levels in found.values() if sum(map(bool, levels)) > 1]
 
 
-def score_set(model: Model, data: Episodes, run: common.Run, picture: Path) -> Json:
+def score_set(model: Model, data: Episodes, run: common.Run, name: str) -> Json:
     def ask(jobs: list[tuple[Any, ...]], key: str = "progress") -> np.ndarray:
-        """The answer to each (instruction, clip or two). The ranks share the work, and each gets all the results."""
-        mine: dict[int, Any] = {}
-        for indices in common.eval_batches(run, len(jobs), "validation"):
-            mine |= dict(zip(indices, answers(model, [data.question(*jobs[i]) for i in indices]), strict=True))
-        every = {i: answer[key] for part in common.gather(mine) for i, answer in part.items()}
-        return np.array([every[i] for i in range(len(jobs))])
+        """The answer to each (instruction, clip or two)."""
+        found = common.in_batches(run, jobs, "validation", lambda x: answers(model, [data.question(*job) for job in x]))
+        return np.array([answer[key] for answer in found])
 
     rng, rows, tasks = np.random.default_rng(0), data.rows, list(data.sentences)
     wholes, won = [(e["task"], data.whole(i)) for i, e in enumerate(rows)], [i for i, e in enumerate(rows) if e["won"]]
@@ -987,6 +901,10 @@ def score_set(model: Model, data: Episodes, run: common.Run, picture: Path) -> J
         metrics["progress_mae"] = np.abs(ask(jobs) - targets).mean()
         metrics["progress_mae_blind"] = np.abs(targets.mean(axis=0) - targets).mean()
         metrics["progress_final"] = progress[won, -1].mean()
+        task, clip = wholes[won[0]]
+        curves = {"progress": progress[won[0]], "target": truth[won[0]]}
+        frames = common.mapped(*data.pixels)[rows[won[0]]["start"] + clip.frames]
+        common.figure(run.path(f"progress {name}", ".png"), 10, 4, partial(draw_curves, task, frames, curves))
     if (labels == 1).any():
         known, blind = np.isfinite(labels), np.broadcast_to((labels == 1).mean(axis=0), labels.shape)
         metrics["success_ap"] = average_precision(labels[known], ask(wholes, "success")[known])
@@ -1010,39 +928,33 @@ def score_set(model: Model, data: Episodes, run: common.Run, picture: Path) -> J
         columns = [ask([(task, wholes[i][1]) for task in shown for i in videos[:20]]) for videos in shown.values()]
         matrix = np.stack([column[:, -1].reshape(len(shown), -1).mean(axis=1) for column in columns], axis=1)
         metrics["confusion"] = matrix.diagonal().mean() - matrix[~np.eye(len(shown), dtype=bool)].mean()
-        draw_confusion(matrix, list(shown), picture)
+        common.figure(run.path(f"confusion {name}", ".png"), 8, 4.5, partial(draw_confusion, matrix, list(shown)))
     return {key: float(value) for key, value in metrics.items()} | {"samples": len(rows)}
 
 
-def new_figure(width: float, height: float, path: Path) -> Any:
-    """None on the other ranks, and without matplotlib."""
-    try:
-        figure = common.need("matplotlib.figure", "plot").Figure(figsize=(width, height), layout="constrained")
-    except UserError as error:
-        return common.say(f"no {path.name}: {error}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return figure if common.RANK == 0 else None
+def draw_confusion(matrix: np.ndarray, tasks: list[str], figure: Any) -> None:
+    axes, numbers = figure.subplots(), range(len(tasks))
+    figure.colorbar(axes.imshow(matrix, vmin=0, vmax=1), label="final progress")
+    axes.set_yticks(numbers, [f"{task[:45]}  {i}" for i, task in enumerate(tasks)], parse_math=False)
+    axes.set(xticks=numbers, xlabel="successful videos of task", ylabel="instruction")
 
 
-def draw_confusion(matrix: np.ndarray, tasks: list[str], path: Path) -> None:
-    if figure := new_figure(8, 4.5, path):
-        axes, numbers = figure.subplots(), range(len(tasks))
-        figure.colorbar(axes.imshow(matrix, vmin=0, vmax=1), label="final progress")
-        axes.set_yticks(numbers, [f"{task[:45]}  {i}" for i, task in enumerate(tasks)], parse_math=False)
-        axes.set(xticks=numbers, xlabel="successful videos of task", ylabel="instruction")
-        figure.savefig(path)
+def draw_curves(task: str, frames: Iterable[np.ndarray], curves: Json, figure: Any) -> None:
+    film, axes = figure.subplots(2, height_ratios=[1, 2])
+    if stills := [np.pad(resize(x, 160), ((0, 0), (3, 3), (0, 0))) for x in frames if x.ndim == 3]:  # not embeddings
+        film.imshow(np.hstack(stills), aspect="auto")
+    film.set_title(task, parse_math=False)
+    film.axis("off")
+    axes.plot(np.transpose(list(curves.values())), label=list(curves))
+    axes.set(xlabel="frame", ylim=(-0.02, 1.02), xmargin=0.5 / max(len(stills) - 1, 1))  # each still over its frame
+    axes.legend()
 
 
-def evaluate(model: Model, val_sets: dict[str, Episodes], run: common.Run) -> Json:
-    metrics: Json = {}
-    for name, data in val_sets.items():
-        stem = "_".join(["confusion", *re.findall(r"[\w-]+", name), *["eval"] * (run.cfg.mode == "eval")])
-        scores = score_set(model, data, run, run.out_dir / f"{stem}.png")
-        metrics |= {(f"val/{name}/" if name else "val/") + key: value for key, value in scores.items()}
-    return metrics
+def evaluate(model: Model, val_sets: dict[str, Episodes], run: common.Run) -> dict[str, Json]:
+    return {name: score_set(model, data, run, name) for name, data in val_sets.items()}
 
 
-# ---------------------------------------------------------------------------------------------------------- prediction
+# ----------------------------------------------------------------------------------------------------------- prediction
 
 
 class Reward:
@@ -1052,21 +964,14 @@ class Reward:
     A frame is (height, width, 3) uint8. With features=arrays, the frame and the task are their embeddings.
     """
 
-    def __init__(self, model: Model, assets: Json) -> None:
-        self.model, self.cfg, self.prompt, self.layout = model, model.cfg, Prompt(model.cfg, assets), assets["layout"]
-        self.task: Any = None
+    def __init__(self, model: Model) -> None:
+        self.model, self.cfg, self.layout = model, model.cfg, model.assets["layout"]
+        self.prompt, self.task = Prompt(model.cfg, model.assets), None
 
     @classmethod
-    def load(cls, path: str | Path, device: str = "cpu") -> "Reward":
-        """From final/, a run folder or a hub name."""
-        saved = common.open_saved(path, KEYS.method)
-        cfg = Config(**config | saved.config)
-        with torch.device("meta"):
-            model = Model(cfg, saved.assets)
-        base = public_weights(cfg, saved.assets)
-        common.fill(model, torch.device(device), saved, base)
-        model.quantize(base, torch.device(device))
-        return cls(model.eval(), saved.assets)
+    def load(cls, path: str | Path, device: str = "cpu", **settings: Any) -> "Reward":
+        """From final/, a run folder or a hub name. `settings` are keys such as micro_batch_size."""
+        return cls(common.load_model(__name__, path, device, settings))
 
     def reset(self, task: Any) -> None:
         if self.cfg.features == "arrays":
@@ -1080,7 +985,6 @@ class Reward:
         if self.cfg.features == "arrays":
             check(list(frame.shape) == self.layout["shape"], f"a frame must be an embedding of {self.layout['shape']}")
         else:
-            check(frame.dtype == np.uint8 and frame.shape[2:] == (3,), "a frame must be uint8, (height, width, 3)")
             frame = resize(frame, self.cfg.image_size)
         frames = torch.tensor(frame.copy()[None], device=next(self.model.heads.parameters()).device)
         self.seen.append(self.model({"frames": frames})["features"][0].cpu().numpy())
@@ -1105,23 +1009,9 @@ class Reward:
         return np.array([pair for i in range(0, len(counts), size) for pair in self.after(counts[i : i + size])])
 
 
-def draw_curve(video: Video, curve: np.ndarray, path: Path) -> None:
-    if figure := new_figure(10, 4, path):
-        film, axes = figure.subplots(2, height_ratios=[1, 2])
-        stills = [np.pad(resize(x, 160), ((0, 0), (3, 3), (0, 0))) for x in some_frames(video, 8)[0]]
-        film.imshow(np.hstack(stills), aspect="auto")
-        film.set_title(video.row["task"], parse_math=False)
-        film.axis("off")
-        axes.plot(curve, label=["progress", "chance of success"])
-        axes.set(xlabel="frame", ylim=(-0.02, 1.02), xmargin=1 / 14)  # so that each picture stands over its frame
-        axes.legend()
-        figure.savefig(path)
-
-
-def predict(model: Model, assets: Json, run: common.Run) -> None:
+def predict(model: Model, run: common.Run) -> None:
     """Progress and success at every frame: of one video, with a picture; or of all in an episode folder, best first."""
-    cfg, path, reward = run.cfg, Path(run.cfg.input).expanduser(), Reward(model, assets)
-    check(cfg.input and path.exists(), f"input={cfg.input} must be a video, an .npz of frames or an episode folder")
+    cfg, path, reward = run.cfg, run.input("a video, an .npz of frames or an episode folder"), Reward(model)
     alone = path.is_file() and path.suffix.lower() not in (".jsonl", ".json")
     check(not alone or cfg.task, f'{path} needs its instruction: add task="..."')
     if alone:
@@ -1129,17 +1019,21 @@ def predict(model: Model, assets: Json, run: common.Run) -> None:
         videos = [Video(str(path), {"task": cfg.task, "frames": str(path)}, path, "frames", arrays)]
     else:
         videos = list_videos(path)[1]
-    output, mine = run.output(f"{path.resolve().stem}_rewards.jsonl"), []
-    for video in common.progress(videos[common.RANK :: common.WORLD_SIZE], "predicting"):
+    output = run.output("rewards.jsonl")
+
+    def label(video: Video) -> Json:
         given = read_vectors(video) if cfg.features == "arrays" else None
         curve = reward.curve(*given or (read_frames(video.file, video.camera), video.row["task"]))
         check(len(curve), f"{video.file} has no frames; name one that has")
         progress, success = curve.T.round(4).tolist()
-        ends = {"final_progress": progress[-1], "final_success": success[-1], "camera": video.camera}
-        mine.append(video.row | ends | {"progress": progress, "success": success})
         if alone and not given:
-            draw_curve(video, curve, output.with_suffix(".png"))
-    rows = [row for part in common.gather(mine) for row in part]
+            curves = {"progress": progress, "chance of success": success}
+            draw = partial(draw_curves, cfg.task, some_frames(video, 8)[0], curves)
+            common.figure(output.with_suffix(".png"), 10, 4, draw)
+        ends = {"final_progress": progress[-1], "final_success": success[-1], "camera": video.camera}
+        return video.row | ends | {"progress": progress, "success": success}
+
+    rows = common.in_batches(run, videos, "predicting", partial(map, label))
     rows.sort(key=lambda row: (-row["final_progress"], str(row["frames"]), row["camera"]))
     if common.RANK == 0:
         lines = [json.dumps({"rank": rank} | row, ensure_ascii=False) + "\n" for rank, row in enumerate(rows, 1)]
@@ -1148,35 +1042,31 @@ def predict(model: Model, assets: Json, run: common.Run) -> None:
         common.say(f"wrote {output}: " + (f"it ends with {ending}" if alone else f"{len(rows)} videos, best first"))
 
 
-# ---------------------------------------------------------------------------------------------------------------- main
+# ----------------------------------------------------------------------------------------------------------------- main
+
+
+def param_groups(model: Model, cfg: Config) -> list[Json]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "peak_lr": cfg.lr, "weight_decay": cfg.weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "peak_lr": cfg.lr, "weight_decay": 0.0},
+    ]
 
 
 def main(cfg: Config, run: common.Run) -> None:
-    assets = describe_model(cfg, run.saved)
-    train_sets, val_sets = load_data(cfg, assets) if cfg.mode != "predict" else ([], {})
-    base = public_weights(cfg, assets)
-    if cfg.freeze_vision and cfg.cache_features and cfg.features == "tower" and cfg.mode != "predict":
-        cache_features([*train_sets, *val_sets.values()], run, assets, base)
+    train_sets, val_sets, assets = load_data(cfg, run)
     if cfg.mode == "prepare":
         return common.say(f"ready: {sum(map(len, train_sets)):,} training videos, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
         model = Model(cfg, assets)
-    net = common.distribute(run, model, model.blocks, init_tensor, base)
-    model.quantize(base, run.device)
+    net = common.distribute(run, model, init_tensor, public_weights(model))
     if cfg.mode != "train":
         with common.evaluating(run, model):
-            return predict(model, assets, run) if cfg.mode == "predict" else run.report(evaluate(model, val_sets, run))
+            return predict(model, run) if cfg.mode == "predict" else run.log_eval(0, evaluate(model, val_sets, run))
 
-    if cfg.best_metric == config["best_metric"] and not any(map(levels_by_task, val_sets.values())):
-        cfg.best_metric = {"val/progress_mae": "min"}
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=tuple(cfg.betas), fused=True)
+    optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
     stream = common.Stream(cfg, train_sets, collate)
-    step = run.resume(model, optimizer, stream, assets)
+    step = run.resume(model, optimizer, stream)
     loader = common.train_loader(run, stream, step)
     while not run.stopping(step):
         if run.eval_due(step):
@@ -1194,9 +1084,9 @@ def main(cfg: Config, run: common.Run) -> None:
                 loss = torch.stack(list(terms.values())).sum()
                 (loss * common.WORLD_SIZE).backward()  # DDP and FSDP average over the ranks, and we want the sum
             run.add_losses(terms)
-        grad_norm = nn.utils.clip_grad_norm_(trained, cfg.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
         for group in optimizer.param_groups:
-            group["lr"] = cfg.lr * common.lr_factor(run, step)
+            group["lr"] = group["peak_lr"] * common.lr_factor(run, step)
         optimizer.step()
         optimizer.zero_grad()
         step += 1

@@ -23,7 +23,6 @@ Shapes: B batch, C chunks of up to 30 s, M mel bins, F mel frames, E encoder wid
 batch starts with, D LLM width, V vocabulary, N labelled tokens in the batch.
 """
 
-import importlib
 import json
 import math
 import os
@@ -38,17 +37,22 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
-import common
-from common import Batch, Config, Json, check
+if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
+    import common
+    from common import Batch, Config, Json, check
+else:  # installed by pip
+    from .. import common
+    from ..common import Batch, Config, Json, check
 
 config = {
     # Data
@@ -95,18 +99,16 @@ config = {
     "best_metric": {"val/wer": "min"},  # what keep_best goes by
     "max_new_tokens": 0,  # the longest reply; 0: enough for a transcript, and in prediction 256 tokens more
     "bleu": "",  # for translation, the language of the replies, such as de or zh: adds val/bleu
-    "predict": "replies",  # replies (to clips), or responses: copy a manifest, with the LLM's reply to each transcript
     **common.RUN_KEYS,  # out_dir, init_from, strategy, logging, checkpoints: see --help
 }
 KEYS = common.Keys(
     method="speech_lm",
-    model="""encoder llm width stack projector_width encoder_tuning llm_tuning lora_rank lora_alpha
-        lora_targets""".split(),
+    base=["encoder", "llm", "width"],
+    model="stack projector_width encoder_tuning llm_tuning lora_rank lora_alpha lora_targets".split(),
     carried="prompt system examples loss max_seconds max_reply_tokens demo_clips max_new_tokens bleu".split(),
-    free="max_new_tokens bleu predict".split(),
+    free=["max_new_tokens", "bleu"],
     rules={
         "loss": common.one_of("auto", "kl", "ce"),
-        "predict": common.one_of("replies", "responses"),
         "stretch": (lambda v: v <= 0.5, "at most 0.5"),
         "width": (lambda v: v > 0 and v % 16 == 0, "a multiple of 16"),
         "projector_width": (lambda v: v > 0 and v % 2 == 0, "even, and above 0"),
@@ -123,7 +125,7 @@ KEYS = common.Keys(
     },
 )
 
-# ------------------------------------------------------------------------------------------------------ data: on disk
+# -------------------------------------------------------------------------------------------------------- data: on disk
 
 RATE, HOP = 16_000, 160  # samples in a second, and between two mel frames
 MARKER = "<|audio|>"
@@ -224,21 +226,13 @@ def write_cache(manifest: Path, folder: Path) -> None:
             rows.write(record)
 
 
-def voices() -> Any:
-    check(Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/voices.py; copy it too")
-    return importlib.import_module("demos.voices")
-
-
-def cache_of(name: str, cfg: Config, demo_part: str) -> Path:
-    path = Path(name).expanduser()
-    if name == "demo":
-        write = partial(voices().write_clips, count=cfg.demo_clips)
-        path = common.cached(cfg, "voices", [Path(voices().__file__)], cfg.demo_clips, write) / f"{demo_part}.jsonl"
+def cache_of(source: str, cfg: Config) -> Path:
+    path = Path(source).expanduser()
     files = [path, *(file for _, file, _ in read_manifest(path))]
     return common.cached(cfg, "speech_lm", files, [], partial(write_cache, path))
 
 
-# ------------------------------------------------------------------------------------------------------- data: samples
+# -------------------------------------------------------------------------------------------------------- data: samples
 
 
 @lru_cache
@@ -291,6 +285,9 @@ class Chat:
 
     def __init__(self, cfg: Config, assets: Json) -> None:
         self.cfg, self.sizes, llm = cfg, assets["encoder"], assets["llm"]
+        teaches = llm["pretrained"] and tuning(cfg, assets, "llm") != "full"
+        check(teaches or cfg.loss != "kl", "loss=kl needs a pretrained LLM that is frozen or under LoRA; use loss=ce")
+        self.kl = teaches and cfg.loss != "ce"
         if cfg.llm == "tiny":
             self.tokenizer, controls, template, start = TinyTokenizer(llm["words"]), TINY_CONTROLS, TINY_TEMPLATE, ""
         else:
@@ -313,7 +310,7 @@ class Chat:
             (*opening, self.left), (self.right, *closing) = render([*turns, ("user", slot)], True)
             self.opening, self.closing = ids(opening), ids(closing)
             self.end = controls[render([("user", "?"), ("assistant", slot)], False)[1][1]]  # what closes a reply
-        self.stops = [self.end, *llm["stops"]]
+        self.stops = [self.end, *np.ravel(llm.get("eos_token_id") or []).tolist()]
         self.pace = 2 if llm["pretrained"] else 5  # the most tokens that are said in 160 ms: word pieces, or bytes
         self.around(cfg.prompt)
 
@@ -333,7 +330,7 @@ class Chat:
 
     def hearing(self, prompt: str, pcm: np.ndarray) -> Json:
         """The student's input. Each chunk of up to 30 s is encoded by itself, and gives its own audio tokens."""
-        chunks = log_mel(pcm, self.sizes["mels"]).split(2 * self.sizes["positions"])
+        chunks = log_mel(pcm, self.sizes["num_mel_bins"]).split(2 * self.sizes["max_source_positions"])
         sizes = [math.ceil(len(chunk) / (2 * self.cfg.stack)) for chunk in chunks]
         before, after = map(self.encode, self.around(prompt))
         ids = self.opening + before + [AUDIO] * sum(sizes) + after + self.closing
@@ -361,12 +358,6 @@ def read_tokenizer(folder: Path) -> tuple[Any, dict[str, int], str, str]:
         return common.need("tokenizers", "hub").Tokenizer.from_str(plain), controls, template, settings.get("bos_token")
 
 
-@lru_cache
-def mapped(path: Path) -> np.ndarray:
-    """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
-    return np.asarray(np.memmap(path, mode="r"))
-
-
 def held_out(groups: np.ndarray) -> np.ndarray:
     """About a twentieth of the clips: whole speakers or files, in the order of their hashes, if any is small enough."""
     names, sizes = np.unique(groups, return_counts=True)
@@ -378,20 +369,24 @@ def held_out(groups: np.ndarray) -> np.ndarray:
 
 
 class Clips:
-    """The usable clips of one manifest: all of them, or its training or its held-out part."""
+    """Some usable clips of one manifest. An index is a clip; a sample is a prompt around it, and the reply."""
 
-    def __init__(self, name: str, chat: Chat, part: str, limit: int, kl: bool, demo_part: str = "train") -> None:
-        self.chat, self.kl, self.folder = chat, kl, cache_of(name, chat.cfg, demo_part)
+    def __init__(self, chat: Chat, source: str, part: str, limit: int) -> None:
+        if source == "demo":  # it has a manifest for each part, with other voices
+            folder = common.demo_data(chat.cfg, "voices", "write_clips", count=chat.cfg.demo_clips)
+            name = {"held out": "val", "largest": "largest"}.get(part, "train")
+            source, part = str(folder / f"{name}.jsonl"), "all"
+        self.chat, self.folder = chat, cache_of(source, chat.cfg)
         self.fingerprint = (self.folder / "fingerprint").read_text()
         _, size, _, _, groups, text_length, reply_length = self.index().T
         faults = {"no sound": size == 0, "over max_seconds": size > 2 * RATE * chat.cfg.max_seconds}
         faults["no text or response"] = reply_length == 0
-        faults["no text, which loss=kl needs"] = (text_length == 0) & (reply_length > 0) & kl
+        faults["no text, which loss=kl needs"] = (text_length == 0) & (reply_length > 0) & chat.kl
         skipped = ", ".join(f"{found.sum()} ({fault})" for fault, found in faults.items() if found.any())
         self.rows = np.flatnonzero(~np.any(list(faults.values()), axis=0))
-        check(len(self.rows), f"{name} has no usable clip: {skipped}; mend the manifest, or that setting")
+        check(len(self.rows), f"{source} has no usable clip: {skipped}; mend the manifest, or that setting")
         if skipped and part != "held out":
-            common.say(f"{name}: skipped {len(size) - len(self.rows)} of {len(size)} clips: {skipped}")
+            common.say(f"{source}: skipped {len(size) - len(self.rows)} of {len(size)} clips: {skipped}")
         if part != "all":
             self.rows = self.rows[held_out(groups[self.rows]) == (part == "held out")]
         self.rows = self.rows[: limit or None]
@@ -400,15 +395,15 @@ class Clips:
         return len(self.rows)
 
     def index(self) -> np.ndarray:
-        return mapped(self.folder / "index").view(np.int64).reshape(-1, 7)  # as write_cache made it
+        return common.mapped(self.folder / "index", "int64", 7)  # as write_cache made it
 
     def pcm(self, index: int) -> np.ndarray:
         start, size = self.index()[self.rows[index], :2]
-        return mapped(self.folder / "audio")[start : start + size].view(np.int16)
+        return common.mapped(self.folder / "audio", "uint8")[start : start + size].view(np.int16)
 
     def row(self, index: int) -> Json:
         start, size = self.index()[self.rows[index], 2:4]
-        return json.loads(mapped(self.folder / "rows")[start : start + size].tobytes())
+        return json.loads(common.mapped(self.folder / "rows", "uint8")[start : start + size].tobytes())
 
     def sample(self, index: int, rng: np.random.Generator | None = None) -> Json:
         """For training; or, without `rng`, for validation, which needs no teacher."""
@@ -417,7 +412,7 @@ class Clips:
             times = np.arange(0, len(pcm), 1 + rng.uniform(-1, 1) * chat.cfg.stretch)
             pcm = np.interp(times, np.arange(len(pcm)), pcm).round().astype(np.int16)
         sample = chat.hearing(row["prompt"], pcm) | chat.labels(row["response"])
-        return sample | chat.reading(row["prompt"], row["text"]) if rng and self.kl else sample
+        return sample | chat.reading(row["prompt"], row["text"]) if rng and chat.kl else sample
 
 
 def lay_out(prompts: list[list[int]], replies: list[list[int]]) -> Batch:
@@ -450,86 +445,58 @@ def collate(samples: list[Json]) -> Batch:
     return batch | {"counts": {"reply": len(batch["labels"]), "end": len(samples)}}
 
 
-def load_data(cfg: Config, chat: Chat, kl: bool) -> tuple[list[Clips], dict[str, Clips]]:
-    """The training sets, and the validation sets by name."""
-    paths, train_sets = list(common.sources(cfg.data)), []
-    validation = partial(Clips, chat=chat, limit=cfg.val_max_samples, kl=kl, part="all", demo_part="val")
-    val_sets = {name: validation(path) for name, path in common.val_sources(cfg.val_data).items()}
-    for name, path in zip(common.set_names(paths), paths, strict=True):
-        if cfg.mode != "eval":
-            part = "all" if cfg.val_data or path == "demo" else "train"
-            train_sets.append(Clips(path, chat, part, cfg.max_samples, kl))
-        if not cfg.val_data and path == "demo":
-            val_sets |= {name: validation(path), "largest": validation(path, demo_part="largest")}
-        elif not cfg.val_data:
-            val_sets[name] = validation(path, part="held out")
-    val_sets = {name: clips for name, clips in val_sets.items() if len(clips)}
-    unscored = cfg.mode != "eval" and not cfg.eval_every
-    check(val_sets or unscored, f"{cfg.data} has one clip, so none is held out; set val_data, or eval_every=0")
-    return train_sets, val_sets
+def load_data(cfg: Config, run: common.Run) -> tuple[list[Clips], dict[str, Clips], Json]:
+    """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
+    assets = run.saved.assets if run.saved else describe_model(cfg)
+    chat = Chat(cfg, assets)
+    train_sets, val_sets = common.data_sets(cfg, partial(Clips, chat))
+    if cfg.data == "demo" and "" in val_sets and not cfg.val_data:
+        val_sets["largest"] = Clips(chat, "demo", "largest", cfg.val_max_samples)
+    return train_sets, val_sets, assets
 
 
-# --------------------------------------------------------------------------------------------------------------- model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 
-def describe_encoder(cfg: Config) -> Json:
-    if cfg.encoder == "tiny":
-        sizes = {"width": cfg.width, "mlp": 2 * cfg.width, "layers": 2, "heads": max(cfg.width // 32, 1)}
-        return sizes | {"mels": 80, "positions": 1500, "pretrained": False}
-    folder, revision = common.find_model(cfg.encoder)
-    public = common.read_json(folder / "config.json")
-    check(public.get("model_type") == "whisper", f"{cfg.encoder} is not a Whisper model, which encoder must be")
-    names = {"width": "d_model", "mlp": "encoder_ffn_dim", "layers": "encoder_layers", "mels": "num_mel_bins"}
-    names |= {"heads": "encoder_attention_heads", "positions": "max_source_positions"}
-    with common.reading(folder / "config.json"):
-        return {ours: public[theirs] for ours, theirs in names.items()} | {"pretrained": True, "revision": revision}
-
-
-def describe_llm(cfg: Config) -> Json:
-    """The LLM's sizes. The tiny one is described as transformers would."""
-    if cfg.llm == "tiny":
-        taught = "demo" in common.sources(cfg.data) and cfg.text_steps > 0
-        extra: Json = {"pretrained": taught, "words": voices().WORDS if taught else []}
-        public: Json = {"model_type": "llama", "vocab_size": 256 + len(TINY_CONTROLS) + len(extra["words"])}
-        public |= {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_hidden_layers": 3}
-        public |= {"num_attention_heads": cfg.width // 16, "rms_norm_eps": 1e-6, "rope_theta": 1000.0}
-    else:
-        folder, revision = common.find_model(cfg.llm)
-        public, extra = common.read_json(folder / "config.json"), {"pretrained": True, "revision": revision}
-    family, rope = public.get("model_type"), public.get("rope_parameters") or public.get("rope_scaling") or {}
-    check(family in ("llama", "qwen2", "qwen3"), f"{cfg.llm} is a {family} model; llm takes Llama, SmolLM2 or Qwen")
-    scaling = rope.get("rope_type", rope.get("type", "default"))
-    unsupported = ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config")
-    foreign = [key for key in unsupported if public.get(key)]
-    foreign += [f"rope_type {scaling}"] * (scaling not in ("default", "llama3"))
+def describe_model(cfg: Config) -> Json:
+    """The assets: each tower's sizes, under the names that transformers gives them, and its revision."""
+    taught = "demo" in common.sources(cfg.data) and cfg.text_steps > 0
+    words = common.demo("voices").WORDS if taught and cfg.llm == "tiny" else []
+    encoder: Json = {"model_type": "whisper", "pretrained": False, "num_mel_bins": 80, "max_source_positions": 1500}
+    encoder |= {"d_model": cfg.width, "encoder_ffn_dim": 2 * cfg.width, "encoder_layers": 2}
+    encoder |= {"encoder_attention_heads": max(cfg.width // 32, 1)}
+    llm: Json = {
+        "model_type": "llama",
+        "pretrained": taught,
+        "words": words,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000.0,
+    }
+    llm |= {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_hidden_layers": 3}
+    llm |= {"num_attention_heads": cfg.width // 16, "vocab_size": 256 + len(TINY_CONTROLS) + len(words)}
+    assets = {"encoder": encoder, "llm": llm}
+    for tower, families in (("encoder", ["whisper"]), ("llm", ["llama", "qwen2", "qwen3"])):
+        if (name := getattr(cfg, tower)) != "tiny":
+            folder, revision = common.find_model(name)
+            assets[tower] = common.read_json(folder / "config.json") | {"pretrained": True, "revision": revision}
+        family = assets[tower].get("model_type")
+        check(family in families, f"{name} is a {family} model; {tower} takes one of {families}")
+    llm = assets["llm"]
+    rope = llm.get("rope_parameters") or llm.get("rope_scaling") or {}
+    llm["rope"] = {"rope_type": rope.get("type", "default"), "rope_theta": llm.get("rope_theta", 10_000.0)} | rope
+    llm["head_dim"] = llm.get("head_dim") or llm["hidden_size"] // llm["num_attention_heads"]
+    llm.setdefault("num_key_value_heads", llm["num_attention_heads"])
+    foreign = [
+        key for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config") if llm.get(key)
+    ]
+    foreign += {llm["rope"]["rope_type"]} - {"default", "llama3"}
     check(not foreign, f"{cfg.llm} has {foreign}, which this recipe lacks; use the model as first released")
-    with common.reading(f"the config.json of {cfg.llm}"):
-        return extra | {
-            "family": family,
-            "vocabulary": public["vocab_size"],
-            "width": public["hidden_size"],
-            "mlp": public["intermediate_size"],
-            "layers": public["num_hidden_layers"],
-            "heads": public["num_attention_heads"],
-            "kv_heads": public.get("num_key_value_heads") or public["num_attention_heads"],
-            "head_dim": public.get("head_dim") or public["hidden_size"] // public["num_attention_heads"],
-            "eps": public["rms_norm_eps"],
-            "theta": rope.get("rope_theta") or public.get("rope_theta", 10_000.0),
-            "scaling": rope if scaling == "llama3" else None,
-            "tied": public.get("tie_word_embeddings", False),
-            "stops": np.ravel(public.get("eos_token_id") or []).tolist(),
-        }
+    return assets
 
 
 def tuning(cfg: Config, assets: Json, tower: str) -> str:
     chosen, pretrained = getattr(cfg, f"{tower}_tuning"), assets[tower]["pretrained"]
     return chosen if chosen != "auto" else "frozen" if pretrained else "full"
-
-
-def uses_kl(cfg: Config, assets: Json) -> bool:
-    teaches = assets["llm"]["pretrained"] and tuning(cfg, assets, "llm") != "full"
-    check(teaches or cfg.loss != "kl", "loss=kl needs a pretrained LLM that is frozen or under LoRA; use loss=ce")
-    return teaches and cfg.loss != "ce"
 
 
 class LoRALinear(nn.Linear):
@@ -602,11 +569,11 @@ def within(lengths: Tensor, size: int) -> Tensor:
 class EncoderBlock(nn.Module):
     def __init__(self, arch: Config, linear: Linear) -> None:
         super().__init__()
-        self.heads = arch.heads
-        self.self_attn_layer_norm, self.final_layer_norm = nn.LayerNorm(arch.width), nn.LayerNorm(arch.width)
-        square = [linear(f"{name}_proj", arch.width, arch.width, name != "k") for name in ("q", "k", "v", "out")]
+        width, inner, self.heads = arch.d_model, arch.encoder_ffn_dim, arch.encoder_attention_heads
+        self.self_attn_layer_norm, self.final_layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        square = [linear(f"{name}_proj", width, width, name != "k") for name in ("q", "k", "v", "out")]
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = square
-        self.fc1, self.fc2 = linear("fc1", arch.width, arch.mlp, True), linear("fc2", arch.mlp, arch.width, True)
+        self.fc1, self.fc2 = linear("fc1", width, inner, True), linear("fc2", inner, width, True)
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
         h = self.self_attn_layer_norm(x)
@@ -620,11 +587,11 @@ class Encoder(nn.Module):
 
     def __init__(self, arch: Config, linear: Linear) -> None:
         super().__init__()
-        self.conv1 = nn.Conv1d(arch.mels, arch.width, 3, padding=1)
-        self.conv2 = nn.Conv1d(arch.width, arch.width, 3, padding=1, stride=2)
-        self.embed_positions = nn.Embedding(arch.positions, arch.width)
-        self.layers = nn.ModuleList(EncoderBlock(arch, linear) for _ in range(arch.layers))
-        self.layer_norm = nn.LayerNorm(arch.width)
+        self.conv1 = nn.Conv1d(arch.num_mel_bins, arch.d_model, 3, padding=1)
+        self.conv2 = nn.Conv1d(arch.d_model, arch.d_model, 3, padding=1, stride=2)
+        self.embed_positions = nn.Embedding(arch.max_source_positions, arch.d_model)
+        self.layers = nn.ModuleList(EncoderBlock(arch, linear) for _ in range(arch.encoder_layers))
+        self.layer_norm = nn.LayerNorm(arch.d_model)
 
     def forward(self, mel: Tensor, frames: Tensor) -> Tensor:
         """(C, F, M) -> (C, F / 2, E). Padding is zeroed wherever a real frame, or the projector, could see it."""
@@ -658,17 +625,16 @@ class DecoderBlock(nn.Module):
 
     def __init__(self, arch: Config, linear: Linear) -> None:
         super().__init__()
-        self.heads, self.kv_heads, bias = arch.heads, arch.kv_heads, arch.family == "qwen2"
-        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(arch.width, arch.eps) for _ in range(2))
-        self.q_proj = linear("q_proj", arch.width, arch.heads * arch.head_dim, bias)
-        self.k_proj = linear("k_proj", arch.width, arch.kv_heads * arch.head_dim, bias)
-        self.v_proj = linear("v_proj", arch.width, arch.kv_heads * arch.head_dim, bias)
-        self.o_proj = linear("o_proj", arch.heads * arch.head_dim, arch.width, False)
-        head_norm = nn.RMSNorm if arch.family == "qwen3" else nn.Identity
-        self.q_norm, self.k_norm = head_norm(arch.head_dim, arch.eps), head_norm(arch.head_dim, arch.eps)
-        self.gate_proj = linear("gate_proj", arch.width, arch.mlp, False)
-        self.up_proj = linear("up_proj", arch.width, arch.mlp, False)
-        self.down_proj = linear("down_proj", arch.mlp, arch.width, False)
+        width, inner, size, eps = arch.hidden_size, arch.intermediate_size, arch.head_dim, arch.rms_norm_eps
+        self.heads, self.kv_heads, bias = arch.num_attention_heads, arch.num_key_value_heads, arch.model_type == "qwen2"
+        self.input_layernorm, self.post_attention_layernorm = nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
+        self.q_proj = linear("q_proj", width, self.heads * size, bias)
+        self.k_proj, self.v_proj = (linear(name, width, self.kv_heads * size, bias) for name in ("k_proj", "v_proj"))
+        self.o_proj = linear("o_proj", self.heads * size, width, False)
+        head_norm = nn.RMSNorm if arch.model_type == "qwen3" else nn.Identity
+        self.q_norm, self.k_norm = head_norm(size, eps), head_norm(size, eps)
+        self.gate_proj, self.up_proj = (linear(name, width, inner, False) for name in ("gate_proj", "up_proj"))
+        self.down_proj = linear("down_proj", inner, width, False)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor, past: KeysValues | None
@@ -680,8 +646,8 @@ class DecoderBlock(nn.Module):
         if past is not None:
             k, v = (torch.cat([old.expand(len(x), -1, -1, -1), new], 2) for old, new in zip(past, (k, v), strict=True))
         # Not enable_gqa: together with a mask, it would rule out a GPU's fused kernels.
-        shared = (t.repeat_interleave(self.heads // self.kv_heads, dim=1) for t in (k, v))
-        h = F.scaled_dot_product_attention(q, *shared, visible)
+        keys, values = (t.repeat_interleave(self.heads // self.kv_heads, dim=1) for t in (k, v))
+        h = F.scaled_dot_product_attention(q, keys, values, visible)
         x = x + self.o_proj(h.transpose(1, 2).flatten(2))
         h = self.post_attention_layernorm(x)
         return x + self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h)), (k, v)
@@ -693,20 +659,20 @@ Cache = tuple[Tensor, Sequence[KeysValues | None]]  # which tokens so far are no
 class LLM(nn.Module):
     def __init__(self, arch: Config, linear: Linear) -> None:
         super().__init__()
-        self.arch, self.embed_tokens = arch, nn.Embedding(arch.vocabulary, arch.width)
-        self.layers = nn.ModuleList(DecoderBlock(arch, linear) for _ in range(arch.layers))
-        self.norm = nn.RMSNorm(arch.width, arch.eps)
-        self.lm_head = None if arch.tied else nn.Linear(arch.width, arch.vocabulary, bias=False)
+        self.arch, self.embed_tokens = arch, nn.Embedding(arch.vocab_size, arch.hidden_size)
+        self.layers = nn.ModuleList(DecoderBlock(arch, linear) for _ in range(arch.num_hidden_layers))
+        self.norm, tied = nn.RMSNorm(arch.hidden_size, arch.rms_norm_eps), getattr(arch, "tie_word_embeddings", False)
+        self.lm_head = None if tied else nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 
     def frequencies(self, device: torch.device) -> Tensor:
-        arch, scaling = self.arch, self.arch.scaling
-        omega = arch.theta ** -(torch.arange(0, arch.head_dim, 2, device=device) / arch.head_dim)
-        if not scaling:
+        size, rope = self.arch.head_dim, self.arch.rope
+        omega = rope["rope_theta"] ** -(torch.arange(0, size, 2, device=device) / size)
+        if rope["rope_type"] == "default":
             return omega
         # Llama 3 slows the waves that were longer than its first context, keeps the short ones, and blends between.
-        turns = scaling["original_max_position_embeddings"] * omega / (2 * math.pi)
-        kept = (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
-        return torch.lerp(omega / scaling["factor"], omega, kept.clamp(0, 1))
+        turns = rope["original_max_position_embeddings"] * omega / (2 * math.pi)
+        kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        return torch.lerp(omega / rope["factor"], omega, kept.clamp(0, 1))
 
     def extend(self, ids: Tensor, cache: Cache | None, audio: Tensor | None = None) -> tuple[Tensor, Cache]:
         """Read (B, L) more tokens. Padding may lie anywhere: nothing sees it, and it takes up no position."""
@@ -737,9 +703,9 @@ class LLM(nn.Module):
 class Model(nn.Module):
     def __init__(self, cfg: Config, assets: Json, bf16: bool = False) -> None:
         super().__init__()
-        encoder, llm = Config(**assets["encoder"]), Config(**assets["llm"])
+        self.cfg, self.assets, encoder, llm = cfg, assets, Config(**assets["encoder"]), Config(**assets["llm"])
         self.encoder = Encoder(encoder, linears(cfg, cfg.encoder_tuning == "lora"))
-        self.projector = Projector(cfg.stack, encoder.width, cfg.projector_width, llm.width)
+        self.projector = Projector(cfg.stack, encoder.d_model, cfg.projector_width, llm.hidden_size)
         self.llm = LLM(llm, linears(cfg, cfg.llm_tuning == "lora"))
         self.blocks = [*self.encoder.layers, *self.llm.layers]  # what FSDP shards by
         for tower, module in (("encoder", self.encoder), ("llm", self.llm)):
@@ -771,22 +737,21 @@ class Model(nn.Module):
         return [list(takewhile(lambda token: token not in stops, row)) for row in tokens.tolist()]
 
 
-def public_weights(model: Model, cfg: Config, assets: Json) -> dict[str, common.Stored]:
+def public_weights(model: Model) -> common.Weights:
     """The public towers' tensors, under our names."""
-    base = {}
-    for tower, name, prefix in (("encoder", cfg.encoder, r"^(model\.)?encoder\."), ("llm", cfg.llm, r"^model\.")):
-        if name != "tiny":
-            for key, stored in common.read_weights(common.find_model(name, assets[tower]["revision"])[0]).items():
-                base[f"{tower}." + re.sub(prefix + r"|self_attn\.|mlp\.", "", key)] = stored
-            missing = [n for n, _ in getattr(model, tower).named_parameters(tower) if n not in base and "lora" not in n]
-            check(not missing, f"{name} lacks {len(missing)} tensors, such as {missing[:1]}; download all its files")
+    base: common.Weights = {}
+    for tower, prefix in (("encoder", r"^(model\.)?encoder\."), ("llm", r"^(model\.)?")):
+        if (name := getattr(model.cfg, tower)) != "tiny":
+            renames = {prefix: f"{tower}.", r"self_attn\.|mlp\.": ""}
+            needed = getattr(model, tower).state_dict(prefix=f"{tower}.")
+            base |= common.read_public(name, model.assets[tower]["revision"], renames, needed)
     return base
 
 
-def init_tensor(name: str, shape: torch.Size, taught: dict[str, common.Stored]) -> Tensor:
+def init_tensor(name: str, shape: torch.Size, model: Model | None = None) -> Tensor:
     """A fresh value for a parameter that no checkpoint or public model provides."""
-    if name in taught:
-        return taught[name].rows(0, shape[0])
+    if model and model.assets["llm"].get("words") and name.startswith("llm") and "lora" not in name:
+        return common.read_weights(taught_llm(model.cfg, model.assets))[name].read(...)
     if "embed_positions" in name:
         angles = torch.arange(shape[0])[:, None] * 10_000 ** -torch.linspace(0, 1, shape[1] // 2)
         return 0.1 * torch.cat([angles.sin(), angles.cos()], dim=1)  # Whisper's, but faint beside the sound
@@ -797,33 +762,26 @@ def init_tensor(name: str, shape: torch.Size, taught: dict[str, common.Stored]) 
     return torch.randn(shape) / math.sqrt(math.prod(shape[1:]))
 
 
-def teach_tiny_llm(cfg: Config, chat: Chat, arch: Config, folder: Path) -> None:
+def taught_llm(cfg: Config, assets: Json) -> Path:
     """The demo's stand-in for a download: an LLM that follows a few instructions, and has never heard a sound."""
-    torch.manual_seed(cfg.seed)
-    llm, rng = LLM(arch, linears(cfg, adapted=False)), np.random.default_rng(cfg.seed)
-    llm.load_state_dict({name: init_tensor(name, p.shape, {}) for name, p in llm.named_parameters()})
-    optimizer = torch.optim.AdamW(llm.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    for step in common.progress(range(cfg.text_steps), "teaching the tiny LLM from text"):
-        lessons = [voices().lesson(rng) for _ in range(32)]
+    voices, chat = common.demo("voices"), Chat(cfg, assets)
+
+    def loss(llm: LLM, lessons: list[tuple[str, str, str]]) -> Tensor:
         batch = collate([chat.reading(prompt, text) | chat.labels(reply) for prompt, text, reply in lessons])
-        F.cross_entropy(llm(batch["teacher"])[0], batch["labels"]).backward()
-        nn.utils.clip_grad_norm_(llm.parameters(), 1.0)
-        optimizer.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 50, 1 - step / cfg.text_steps)
-        optimizer.step()
-        optimizer.zero_grad()
-    common.write_tensors(llm.state_dict(prefix="llm."), folder / "model.safetensors")
+        return F.cross_entropy(llm(batch["teacher"])[0], batch["labels"])
 
+    def teach(folder: Path) -> None:
+        torch.manual_seed(cfg.seed)
+        llm = LLM(Config(**assets["llm"]), linears(cfg, adapted=False))
+        llm.load_state_dict({name: init_tensor(name, p.shape) for name, p in llm.named_parameters()})
+        voices.teach(llm, partial(loss, llm), cfg.text_steps, cfg.seed)
+        save_file(llm.state_dict(prefix="llm."), folder / "model.safetensors")
 
-def taught_weights(cfg: Config, chat: Chat, assets: Json) -> dict[str, common.Stored]:
-    if cfg.llm != "tiny" or not assets["llm"]["pretrained"]:
-        return {}
-    teach = partial(teach_tiny_llm, cfg, chat, Config(**assets["llm"]))
     settings = [assets["llm"], cfg.text_steps, cfg.seed, chat.opening]
-    sources = [Path(voices().__file__), Path(__file__)]
-    return common.read_weights(common.cached(cfg, "tiny_llm", sources, settings, teach))
+    return common.cached(cfg, "tiny_llm", [Path(voices.__file__), Path(__file__)], settings, teach)
 
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 
 def loss_sums(logits: tuple[Tensor, Tensor | None], batch: Batch, cfg: Config) -> dict[str, Tensor]:
@@ -836,7 +794,7 @@ def loss_sums(logits: tuple[Tensor, Tensor | None], batch: Batch, cfg: Config) -
     return {"reply": kl.sum(), "end": cfg.end_weight * kl[batch["ends"]].sum()}
 
 
-# ---------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Burmese, kana, Han
 
@@ -876,25 +834,29 @@ def replies(model: Model, chat: Chat, samples: list[Json]) -> list[str]:
 def reply_to_all(
     model: Model, chat: Chat, run: common.Run, jobs: list[Any], sample: Callable[[Any], Json]
 ) -> list[str]:
-    """The reply to sample(job) for every job. The ranks share the work, and each gets all the results."""
-    mine: dict[int, str] = {}
-    for indices in common.eval_batches(run, len(jobs), "generating"):
-        mine |= dict(zip(indices, replies(model, chat, [sample(jobs[i]) for i in indices]), strict=True))
-    return [reply for _, reply in sorted(item for part in common.gather(mine) for item in part.items())]
+    return common.in_batches(run, jobs, "generating", lambda some: replies(model, chat, [*map(sample, some)]))
 
 
 def write_jsonl(path: Path, rows: list[Json]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    if common.RANK == 0:
+        path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
 
 
-def score_set(model: Model, clips: Clips, run: common.Run, listing: Path) -> Json:
-    cfg, chat, rows, parts = run.cfg, clips.chat, [clips.row(i) for i in range(len(clips))], []
-    for indices in common.eval_batches(run, len(clips), "validation"):
-        batch = common.to_device(collate([clips.sample(i) for i in indices]), run.device)
-        parts.append({"ce": loss_sums(model(batch), batch, cfg)["reply"].item(), **batch["counts"]})
-    total = common.all_sum(parts)
+def draw_clip(pcm: np.ndarray, title: str, figure: Any) -> None:
+    axes = figure.subplots(subplot_kw={"xlabel": "seconds", "ylabel": "mel bin"})
+    axes.imshow(log_mel(pcm, 80).T, "magma", origin="lower", aspect="auto", extent=(0, len(pcm) / RATE, 0, 80))
+    axes.set_title(title, parse_math=False)
 
+
+def score_set(model: Model, clips: Clips, run: common.Run, name: str) -> Json:
+    cfg, chat, rows = run.cfg, clips.chat, [clips.row(i) for i in range(len(clips))]
+
+    def losses(indices: range) -> list[list[float]]:
+        batch = common.to_device(collate(samples := [clips.sample(i) for i in indices]), run.device)
+        each = F.cross_entropy(model(batch)[0], batch["labels"], reduction="none")
+        return [x.tolist() for x in each.split([len(sample["labels"]) for sample in samples])]
+
+    loss = np.concatenate(common.in_batches(run, range(len(clips)), "validation", losses)).mean()
     # The control gives each row another's clip. Where their prompts are the same, that reply is known already.
     order = np.random.default_rng(0).permutation(len(rows))
     others = np.roll(order, 1)[order.argsort()]
@@ -906,7 +868,7 @@ def score_set(model: Model, clips: Clips, run: common.Run, listing: Path) -> Jso
     if len(rows) > 1:
         guesses["_shuffled_audio"] = [reply[job] for job in shuffled]
         guesses["_constant"] = [Counter(references).most_common(1)[0][0]] * len(rows)
-    if clips.kl:  # the student can be no better than this
+    if chat.kl:  # the student can be no better than this
         with without_adapters(model.llm):
             guesses["_teacher"] = reply_to_all(model, chat, run, rows, lambda r: chat.reading(r["prompt"], r["text"]))
 
@@ -916,45 +878,39 @@ def score_set(model: Model, clips: Clips, run: common.Run, listing: Path) -> Jso
         with common.reading(f"sacrebleu's tokenizer for bleu={cfg.bleu}"):
             bleu = common.need("sacrebleu", "bleu").BLEU(trg_lang=cfg.bleu)
         metrics |= {f"bleu{kind}": bleu.corpus_score(texts, [references]).score for kind, texts in guesses.items()}
-    if common.RANK == 0:
-        listed = [{"audio": r["audio"], "prompt": r["prompt"] or cfg.prompt, "reference": r["response"]} for r in rows]
-        write_jsonl(listing, [row | {"hypothesis": text} for row, text in zip(listed, guesses[""], strict=True)])
-    return metrics | {"loss": total["ce"] / total["reply"], "samples": len(rows)}
+    listed = [{"audio": r["audio"], "prompt": r["prompt"] or cfg.prompt, "reference": r["response"]} for r in rows]
+    listed = [row | {"hypothesis": text} for row, text in zip(listed, guesses[""], strict=True)]
+    write_jsonl(run.path(f"hypotheses {name}", ".jsonl"), listed)
+    title = "{prompt:.60}\nwanted: {reference:.80}\nreply: {hypothesis:.80}".format(**listed[0])
+    common.figure(run.path(f"clip {name}", ".png"), 8, 3, partial(draw_clip, clips.pcm(0), title))
+    return metrics | {"loss": float(loss), "samples": len(rows)}
 
 
-def evaluate(model: Model, val_sets: dict[str, Clips], run: common.Run) -> Json:
-    metrics: Json = {}
-    for name, clips in val_sets.items():
-        stem = "_".join(["hypotheses", *re.findall(r"[\w-]+", name), *["eval"] * (run.cfg.mode == "eval")])
-        scores = score_set(model, clips, run, run.out_dir / f"{stem}.jsonl")
-        metrics |= {(f"val/{name}/" if name else "val/") + key: value for key, value in scores.items()}
-    return metrics
+def evaluate(model: Model, val_sets: dict[str, Clips], run: common.Run) -> dict[str, Json]:
+    return {name: score_set(model, clips, run, name) for name, clips in val_sets.items()}
 
 
-# ---------------------------------------------------------------------------------------------------------- prediction
+# ----------------------------------------------------------------------------------------------------------- prediction
 
 SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".au", ".sph")
-LONGEST = 600  # seconds in one clip; 3,750 tokens
 
 
 def clip_to_hear(chat: Chat, prompt: str, pcm: np.ndarray, where: Any) -> Json:
-    check(len(pcm) <= LONGEST * RATE, f"{where} lasts over {LONGEST} s; cut it up, by offset and duration")
+    check(len(pcm) <= 600 * RATE, f"{where} lasts over 600 s, or 3,750 tokens; cut it up, by offset and duration")
     return chat.hearing(prompt, pcm)
 
 
 class Listener:
     """A trained model for your own program: listener("clip.wav") is its reply."""
 
-    def __init__(self, path: str | Path, device: str = "cpu", **settings: Any) -> None:
+    def __init__(self, model: Model) -> None:
+        self.model, self.chat = model, Chat(model.cfg, model.assets)
+        merge_adapters(model)
+
+    @classmethod
+    def load(cls, path: str | Path, device: str = "cpu", **settings: Any) -> "Listener":
         """From final/, a run folder or a hub name. `settings` are keys such as system and max_new_tokens."""
-        saved = common.open_saved(path, KEYS.method)
-        settings = {key: common.parse_value(key, value, config, KEYS.rules) for key, value in settings.items()}
-        cfg = Config(**config | saved.config | settings | {"mode": "predict"})
-        with torch.device("meta"):
-            self.model = Model(cfg, saved.assets)
-        common.fill(self.model, torch.device(device), saved, public_weights(self.model, cfg, saved.assets))
-        merge_adapters(self.model)
-        self.chat = Chat(cfg, saved.assets)
+        return cls(common.load_model(__name__, path, device, settings))
 
     @torch.no_grad()
     def __call__(self, sound: str | Path | np.ndarray, prompt: str = "", rate: int = RATE) -> str:
@@ -968,83 +924,48 @@ class Listener:
         return replies(self.model, self.chat, [clip_to_hear(self.chat, prompt, pcm, "the clip")])[0]
 
 
-def predict(model: Model, chat: Chat, run: common.Run) -> None:
+def predict(model: Model, run: common.Run) -> None:
     """The reply to a clip, to each in a folder, or to each row of a manifest."""
-    path = Path(run.cfg.input).expanduser()
-    check(run.cfg.input and path.exists(), f"input={run.cfg.input} must be a clip, a folder of them or a manifest")
+    path, chat = run.input("a clip, a folder of them or a manifest"), Listener(model).chat
     if path.is_dir() or path.suffix.lower() in SOUNDS:
         files = [path] if path.is_file() else sorted(f for f in path.rglob("[!.]*") if f.suffix.lower() in SOUNDS)
         check(files, f"{path} has no file that ends in one of {SOUNDS}; name a folder that does")
         jobs: list[tuple[Path, Json]] = [(file, {"audio_filepath": str(file)}) for file in files]
     else:
         jobs = [(file, row) for _, file, row in read_manifest(path)]
-    output = run.output(f"{path.resolve().stem}_replies.jsonl")
-    merge_adapters(model)
+    output = run.output("replies.jsonl")
     texts = reply_to_all(
         model, chat, run, jobs, lambda job: clip_to_hear(chat, job[1].get("prompt", ""), read_audio(*job), job[0])
     )
-    if common.RANK == 0:
-        write_jsonl(output, [row | {"hypothesis": text} for (_, row), text in zip(jobs, texts, strict=True)])
-        common.say(f"wrote {output}" + (f"\n{texts[0]}" if len(texts) == 1 else f", with {len(texts)} replies"))
+    write_jsonl(output, [row | {"hypothesis": text} for (_, row), text in zip(jobs, texts, strict=True)])
+    common.say(f"wrote {output}" + (f"\n{texts[0]}" if len(texts) == 1 else f", with {len(texts)} replies"))
 
 
-def fill_responses(model: Model, chat: Chat, run: common.Run) -> None:
-    """Copy a manifest, with the LLM's own reply to each transcript as its response. A row that has one keeps it."""
-    check(run.cfg.input, "predict=responses needs input=, a manifest")
-    path, rows = Path(run.cfg.input).expanduser(), []
-    for _, file, row in read_manifest(path):
-        row.pop("audio", None)
-        rows.append(row | {"audio_filepath": str(file.resolve())})  # the copy lies in another folder
-    output = run.output(f"{path.stem}_responses.jsonl")
-    empty = [row for row in rows if row.get("text") and not row.get("response")]
-    with without_adapters(model.llm):
-        texts = reply_to_all(model, chat, run, empty, lambda row: chat.reading(row.get("prompt", ""), row["text"]))
-    for row, text in zip(empty, texts, strict=True):
-        row |= {"prompt": row.get("prompt") or run.cfg.prompt, "response": text} if text else {}
-    if common.RANK == 0:
-        write_jsonl(output, rows)
-        common.say(f"wrote {output}, with a new response in {sum(map(bool, texts))} of its {len(rows)} rows")
+# ----------------------------------------------------------------------------------------------------------------- main
 
 
-# ---------------------------------------------------------------------------------------------------------------- main
-
-
-def describe_model(cfg: Config, run: common.Run) -> Json:
-    """The assets: all that the weights need beside them."""
-    if run.saved:
-        changed = common.differences(run.saved.config, vars(cfg), ["encoder", "llm", "width"])
-        check(not changed, f"{run.saved.folder} has other towers ({changed}), and its projector fits only those")
-        return run.saved.assets
-    untrained_will_do = cfg.mode in ("train", "prepare") or (cfg.mode, cfg.predict) == ("predict", "responses")
-    check(untrained_will_do, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
-    return {"encoder": describe_encoder(cfg), "llm": describe_llm(cfg)}
+def param_groups(model: Model, cfg: Config) -> list[Json]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "peak_lr": cfg.lr, "weight_decay": cfg.weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "peak_lr": cfg.lr, "weight_decay": 0.0},
+    ]
 
 
 def main(cfg: Config, run: common.Run) -> None:
-    assets = describe_model(cfg, run)
-    chat = Chat(cfg, assets)
-    train_sets, val_sets = load_data(cfg, chat, uses_kl(cfg, assets)) if cfg.mode != "predict" else ([], {})
-    taught = {} if run.saved else taught_weights(cfg, chat, assets)
+    train_sets, val_sets, assets = load_data(cfg, run)
     if cfg.mode == "prepare":
         return common.say(f"ready: {sum(map(len, train_sets)):,} training clips, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
         model = Model(cfg, assets, run.bf16)
-    base = public_weights(model, cfg, assets)
-    net = common.distribute(run, model, model.blocks, partial(init_tensor, taught=taught), base)
+    net = common.distribute(run, model, partial(init_tensor, model=model), public_weights(model))
     if cfg.mode != "train":
         with common.evaluating(run, model):
-            if cfg.mode == "eval":
-                return run.report(evaluate(model, val_sets, run))
-            return (predict if cfg.predict == "replies" else fill_responses)(model, chat, run)
+            return predict(model, run) if cfg.mode == "predict" else run.log_eval(0, evaluate(model, val_sets, run))
 
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=tuple(cfg.betas), fused=True)
+    optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
     stream = common.Stream(cfg, train_sets, collate)
-    step = run.resume(model, optimizer, stream, assets)
+    step = run.resume(model, optimizer, stream)
     loader = common.train_loader(run, stream, step)
     while not run.stopping(step):
         if run.eval_due(step):
@@ -1062,9 +983,9 @@ def main(cfg: Config, run: common.Run) -> None:
                 loss = torch.stack(list(terms.values())).sum()
                 (loss * common.WORLD_SIZE).backward()  # DDP and FSDP average over the ranks, and we want the sum
             run.add_losses(terms)
-        grad_norm = nn.utils.clip_grad_norm_(trained, cfg.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
         for group in optimizer.param_groups:
-            group["lr"] = cfg.lr * common.lr_factor(run, step)
+            group["lr"] = group["peak_lr"] * common.lr_factor(run, step)
         optimizer.step()
         optimizer.zero_grad()
         step += 1

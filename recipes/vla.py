@@ -22,7 +22,6 @@ Shapes: B batch, C cameras, P pixels a side, L tokens, D backbone width, T chunk
 R noisy copies of each chunk, W head width, N frames.
 """
 
-import html
 import importlib
 import io
 import json
@@ -36,7 +35,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -44,9 +43,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
-import common
-from common import Batch, Config, Json, UserError, check
+if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
+    import common
+    from common import Batch, Config, Json, UserError, check
+else:  # installed by pip
+    from .. import common
+    from ..common import Batch, Config, Json, UserError, check
 
 config = {
     # Data
@@ -58,12 +61,11 @@ config = {
     "cameras": [],  # which cameras, in order; by default all
     "state_keys": [],  # columns or arrays to join into the state; by default observation.state or state
     "action_keys": [],  # the same for the action; by default action, or else every action.*
-    "relative": "auto",  # actions relative to the state, the previous step, or none; auto: state, if they are alike
+    "relative": "auto",  # actions relative to the state, or none; auto: state, if the two are alike
     "relative_dims": [],  # names or numbers of the dimensions that are relative; by default all
     "min_std": 0.01,  # a floor for each standard deviation, in the robot's units, for dimensions that barely move
     "crop": 0.0,  # cut up to this share off each image's side, at random
     "jitter": 0.0,  # change brightness, contrast and saturation by up to this share
-    "mirror": {},  # what each dimension is in a mirror: {'state': ['-x', 'y'], 'action': [...], 'cameras': [...]}
     "state_noise": 0.0,  # noise on the normalised state, against learning a few episodes by heart
     "state_dropout": 0.0,  # chance of hiding the state
     "instruction_dropout": 0.0,  # chance of a blank instruction
@@ -114,24 +116,17 @@ config = {
 }
 KEYS = common.Keys(
     method="vla",
-    model="""relative relative_dims min_std backbone image_size patch_size width layers fov head_width head_layers
-        head_heads chunk action_dim state_dim target lora_rank lora_alpha""".split(),
+    base="backbone image_size patch_size width layers head_width head_layers head_heads chunk".split(),
+    model="relative relative_dims min_std fov action_dim state_dim target lora_rank lora_alpha".split(),
     carried="cameras state_keys action_keys demo_episodes guidance ddim_steps execute".split(),
     free="guidance ddim_steps execute env eval_scenes robot".split(),
     rules={
-        "relative": common.one_of("auto", "state", "previous", "none"),
+        "relative": common.one_of("auto", "state", "none"),
         "target": common.one_of("action", "noise"),
         "fov": (lambda v: not v or (len(v) == 2 and all(0 < angle < 180 for angle in v)), "two angles in degrees"),
-        "ddim_steps": (lambda v: 1 <= v <= 100, "from 1 to 100"),
-        "noise_bias": (lambda v: 1 <= v <= 100, "from 1 to 100"),
+        **dict.fromkeys(["ddim_steps", "noise_bias"], (lambda v: 1 <= v <= 100, "from 1 to 100")),
         "crop": (lambda v: v < 0.9, "below 0.9"),
         "width": (lambda v: v > 0 and v % 8 == 0, "a multiple of 8"),
-        "mirror": (
-            lambda v: (
-                not v or (set(v) - {"cameras"} == {"state", "action"} and all(type(x) is list for x in v.values()))
-            ),
-            "like {'state': ['-x', 'y'], 'action': ['-x', 'y']}, with 'cameras' if they swap",
-        ),
         **dict.fromkeys(["cameras", "state_keys", "action_keys"], (lambda v: all(type(x) is str for x in v), "names")),
         **dict.fromkeys("jitter state_dropout instruction_dropout cognition_dropout".split(), common.FRACTION),
         **dict.fromkeys("demo_episodes min_std image_size patch_size layers head_width".split(), common.POSITIVE),
@@ -139,7 +134,7 @@ KEYS = common.Keys(
     },
 )
 
-# ------------------------------------------------------------------------------------------------------ data: on disk
+# -------------------------------------------------------------------------------------------------------- data: on disk
 
 
 @dataclass
@@ -324,10 +319,12 @@ def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
 
 def resize(image: np.ndarray, size: int) -> np.ndarray:
     """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
+    if image.dtype != np.uint8 or image.shape[2:] != (3,) or not 0 < min(image.shape) <= max(image.shape) <= 8192:
+        raise UserError(
+            f"an image is {image.dtype} {image.shape}; make it uint8 (height, width, 3), up to 8,192 a side"
+        )
     if image.shape[:2] == (size, size):
         return image
-    if not 0 < min(image.shape[:2]) <= max(image.shape[:2]) <= 8192:
-        raise UserError(f"the data has an image of {image.shape[:2]} pixels; scale it to from 1 to 8,192 a side")
     pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
     return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
 
@@ -348,37 +345,29 @@ def write_cache(episodes: Iterable[Episode], size: int, folder: Path) -> None:
                 layout[f"{key}_names"] = names if named else [str(i) for i in range(array.shape[1])]
             changed = common.differences(index.setdefault("layout", layout), layout, layout)
             check(not changed, f"{e.source} is unlike the first episode ({changed}); give each robot its own folder")
-            count = 0
+            length = 0
             with common.reading(e.source):
                 action = e.action if e.action_mask is None else np.where(e.action_mask, e.action, 0)
                 check(np.isfinite(action).all() and np.isfinite(e.state).all(), f"{e.source} has NaN or inf; mend it")
                 actions.write((action if e.action_mask is None else np.where(e.action_mask, action, np.nan)).tobytes())
                 for views in zip(*e.frames.values(), strict=True):
-                    rgb = all(view.dtype == np.uint8 and view.shape[2:] == (3,) for view in views)
-                    check(rgb, f"{e.source}: frames must be uint8, of shape (frames, height, width, 3)")
                     images.write(np.stack([resize(view, size) for view in views]).tobytes())
-                    count += 1
-            lengths = f"{count} frames, {len(e.state)} states and {len(e.action)} actions"
-            check(count == len(e.state) == len(e.action), f"{e.source} has {lengths}; they must be equally many")
+                    length += 1
+            lengths = f"{length} frames, {len(e.state)} states and {len(e.action)} actions"
+            check(length == len(e.state) == len(e.action), f"{e.source} has {lengths}; they must be equally many")
             check(not e.fov or KEYS.rules["fov"][0](e.fov), f"{e.source}: fov must be two angles in degrees")
             states.write(e.state.tobytes())
             numbers = [index["tasks"].setdefault(task.strip(), len(index["tasks"])) for task in e.tasks]
             tasks.write(np.array(numbers, np.int32).tobytes())
-            index["episodes"].append({"length": count, "group": e.group, "fov": e.fov})
+            index["episodes"].append({"length": length, "group": e.group, "fov": e.fov})
     check(index["episodes"], "the dataset lists no episodes; name one that does")
     common.write_json(folder / "index.json", index)
-
-
-def tabletop() -> Any:
-    check(Path(common.__file__).with_name("demos").is_dir(), "data=demo needs demos/tabletop.py; copy it too")
-    return importlib.import_module("demos.tabletop")
 
 
 def cache_of(name: str, cfg: Config) -> Path:
     path = Path(name).expanduser()
     if name == "demo":
-        write = partial(tabletop().write_episodes, count=cfg.demo_episodes)
-        path = common.cached(cfg, "tabletop", [Path(tabletop().__file__)], cfg.demo_episodes, write)
+        path = common.demo_data(cfg, "tabletop", "write_episodes", count=cfg.demo_episodes)
     listing = path if path.is_file() else path / "episodes.jsonl"
     if (path / "meta/info.json").is_file():
         episodes = read_lerobot(path, cfg)
@@ -396,59 +385,55 @@ def cache_of(name: str, cfg: Config) -> Path:
         return common.cached(cfg, "vla", files, settings, partial(write_cache, episodes, cfg.image_size))
 
 
-# ------------------------------------------------------------------------------------------------------- data: samples
+# -------------------------------------------------------------------------------------------------------- data: samples
 
 
 class Frames:
     """Some episodes of one cache. An index is a frame; a sample is what the robot saw there and did next."""
 
-    robot: "Robot"  # both are set once the statistics and the vocabulary are known
-    observe: Callable[..., Json]
+    robot: "Robot"  # set once the statistics and the vocabulary are known
 
-    def __init__(self, folder: Path, cfg: Config, part: str, limit: int) -> None:
-        index = common.read_json(folder / "index.json")
-        self.folder, self.cfg, self.training = folder, cfg, part == "train"
+    def __init__(self, cfg: Config, source: str, part: str, limit: int) -> None:
+        self.cfg, self.folder = cfg, cache_of(source, cfg)
+        index, self.fingerprint = (
+            common.read_json(self.folder / "index.json"),
+            (self.folder / "fingerprint").read_text(),
+        )
         self.layout, self.episodes, self.tasks = index["layout"], index["episodes"], list(index["tasks"])
-        self.fingerprint = (folder / "fingerprint").read_text()
-        lengths = np.array([episode["length"] for episode in self.episodes])
-        self.ends = lengths.cumsum()
+        lengths = [episode["length"] for episode in self.episodes]
         groups = sorted({episode["group"] for episode in self.episodes}, key=common.stable_hash)
-        held_out = set(groups[: min(math.ceil(len(groups) / 10), 50, len(groups) - 1)] if not cfg.val_data else [])
-        wanted = [part == "all" or (episode["group"] in held_out) != self.training for episode in self.episodes]
-        self.rows = np.flatnonzero(np.repeat(wanted, lengths))[: limit or None]
+        held_out = set(groups[: min(math.ceil(len(groups) / 10), 50, len(groups) - 1)] if part != "all" else [])
+        wanted = [(episode["group"] in held_out) == (part == "held out") for episode in self.episodes]
+        self.ends, self.rows = np.cumsum(lengths), np.flatnonzero(np.repeat(wanted, lengths))[: limit or None]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def array(self, name: str) -> np.ndarray:
-        return mapped(self.folder, name, int(self.ends[-1]))
+        dtype = {"images": "uint8", "task": "int32"}.get(name, "float32")
+        return common.mapped(self.folder / name, dtype).reshape(self.ends[-1], -1)
 
     def chunks(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The states (N, S) at these frames, and the next T actions (N, T, A), NaN past the episode's end."""
         steps = rows[:, None] + np.arange(self.cfg.chunk)
-        inside = steps < self.ends[np.searchsorted(self.ends, rows, side="right"), None]
-        actions = self.array("action")[np.where(inside, steps, 0)]
-        return self.array("state")[rows], np.where(inside[..., None], actions, np.nan)
+        inside = steps < self.ends[self.ends.searchsorted(rows, side="right"), None]
+        return self.array("state")[rows], np.where(inside[..., None], self.array("action")[steps * inside], np.nan)
+
+    def seen(self, index: int) -> tuple[np.ndarray, str, np.ndarray, Any]:
+        """The images, the instruction, the state and the field of view."""
+        row, size = self.rows[index], self.cfg.image_size
+        images, task = self.array("images")[row].reshape(-1, size, size, 3), self.tasks[self.array("task")[row, 0]]
+        fov = self.episodes[self.ends.searchsorted(row, side="right")]["fov"] or self.cfg.fov
+        return images, task, self.array("state")[row], fov
 
     def sample(self, index: int, rng: np.random.Generator) -> Json:
-        cfg, row = self.cfg, self.rows[index]
-        (state,), (actions,) = self.chunks(row[None])
-        images = self.array("images")[row].reshape(-1, cfg.image_size, cfg.image_size, 3)
-        task = self.tasks[self.array("task")[row, 0]]
-        fov = self.episodes[np.searchsorted(self.ends, row, side="right")]["fov"] or cfg.fov
-        if not self.training:
-            return self.observe(images, task, state, fov, rng) | {"actions": actions}
-        if cfg.mirror and rng.random() < 0.5:
-            state, actions = (mirrored(x, key, self.layout, cfg) for x, key in ((state, "state"), (actions, "action")))
-            images = images[dimensions(cfg.mirror.get("cameras", []), self.layout["cameras"], "mirror"), :, ::-1]
-            task = re.sub(r"(?i)\b(left|right)", lambda word: "left" if len(word[0]) == 5 else "right", task)
+        cfg, (images, task, state, fov) = self.cfg, self.seen(index)
         if cfg.crop or cfg.jitter:
             images, fov = augment(images, fov, cfg, rng)
-        sample = self.observe(images, "" if rng.random() < cfg.instruction_dropout else task, state, fov, rng)
+        sample = self.robot.inputs(images, "" if rng.random() < cfg.instruction_dropout else task, state, fov, rng)
         sample["state"] += rng.normal(0, cfg.state_noise, sample["state"].shape)
-        if rng.random() < cfg.state_dropout:
-            sample["state_mask"][:] = 0
-        target = padded(self.robot.encode(state, actions), sample["action_mask"].shape[-1], np.nan)
+        sample["state_mask"] *= rng.random() >= cfg.state_dropout
+        target = self.robot.encode(*self.chunks(self.rows[[index]]))[0]
         return sample | {
             "action": np.where(np.isfinite(target), target, 0),  # (T, A)
             "action_mask": np.isfinite(target),
@@ -456,34 +441,6 @@ class Frames:
             "t": (rng.beta(cfg.noise_bias, 1, cfg.diffusion_repeats) * len(ALPHA_BAR)).astype(np.int64),
             "drop_z": rng.random(cfg.diffusion_repeats) < cfg.cognition_dropout,
         }
-
-
-@lru_cache
-def mapped(folder: Path, name: str, rows: int) -> np.ndarray:
-    """Opened by each process for itself: a memory map sent to a data worker would arrive as a copy of the file."""
-    dtype = {"images": "uint8", "task": "int32"}.get(name, "float32")
-    return np.asarray(np.memmap(folder / name, dtype, mode="r")).reshape(rows, -1)
-
-
-def padded(x: np.ndarray, width: int, value: float = 0.0) -> np.ndarray:
-    out = np.full((*x.shape[:-1], width), value, np.float32)
-    out[..., : x.shape[-1]] = x
-    return out
-
-
-def dimensions(wanted: list[Any], names: list[str], key: str) -> list[int]:
-    """The places of dimensions given by name or by number; all of them for an empty list."""
-    places = {str(i): i for i in range(len(names))} | {name: i for i, name in enumerate(names)}
-    unknown = [name for name in wanted if str(name) not in places]
-    check(not unknown, f"{key} names {unknown}, which the data lacks; use numbers from 0, or some of {names}")
-    return [places[str(name)] for name in wanted or names]
-
-
-def mirrored(x: np.ndarray, key: str, layout: Json, cfg: Config) -> np.ndarray:
-    entries = [str(entry) for entry in cfg.mirror[key]]
-    check(len(entries) == x.shape[-1], f"mirror needs one entry for each of the {x.shape[-1]} {key} dimensions")
-    order = dimensions([entry.removeprefix("-") for entry in entries], layout[f"{key}_names"], "mirror")
-    return x[..., order] * np.array([-1 if entry.startswith("-") else 1 for entry in entries], np.float32)
 
 
 def augment(images: np.ndarray, fov: list[float], cfg: Config, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
@@ -499,54 +456,37 @@ def augment(images: np.ndarray, fov: list[float], cfg: Config, rng: np.random.Ge
     return x.clip(0, 255).round().astype(np.uint8), narrowed
 
 
-class Robot:
-    """Turns one robot's units into the model's and back. `info` is its layout and statistics, as final/ stores them."""
+def padded(x: np.ndarray, width: int, value: float = 0.0) -> np.ndarray:
+    """The last axis, filled up or cut to `width`."""
+    out = np.full((*x.shape[:-1], width), value, np.float32)
+    out[..., : x.shape[-1]] = x[..., :width]
+    return out
 
-    def __init__(self, info: Json) -> None:
-        self.info, self.dims = info, info["relative_dims"]
-        self.stats = {key: np.array(value, np.float32) for key, value in info["stats"].items()}
 
-    def relative(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """(..., S) and (..., T, A) -> (..., T, A). The step before the first is the state."""
-        reference, out = state[..., None, self.dims], actions.copy()
-        if self.info["relative"] == "previous":
-            reference = np.concatenate([reference, actions[..., :-1, self.dims]], axis=-2)
-        out[..., self.dims] -= reference
-        return out
-
-    def encode(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return (self.relative(state, actions) - self.stats["target_mean"]) / self.stats["target_std"]
-
-    def decode(self, state: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """The inverse of encode, for (..., T, A) with padding."""
-        out = target[..., : len(self.info["action_names"])] * self.stats["target_std"] + self.stats["target_mean"]
-        if self.info["relative"] == "previous":
-            out[..., self.dims] = out[..., self.dims].cumsum(axis=-2)
-        out[..., self.dims] += state[..., None, self.dims]
-        return out
+def origin(state: np.ndarray, relative: Any) -> np.ndarray:
+    """What a chunk is counted from, (N, 1, A): the state where `relative` (A,) is true, and elsewhere 0."""
+    return padded(state[:, None], len(relative)) * np.array(relative, bool)
 
 
 def measure_robot(sets: list[Frames], cfg: Config) -> Json:
     """Statistics of training sets that share a layout, from up to 20,000 evenly spaced frames of each."""
-    layout = sets[0].layout
     parts = [frames.chunks(frames.rows[:: math.ceil(len(frames) / 20_000)]) for frames in sets]
     state, actions = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     check(np.isfinite(actions).any(), f"every action in {cfg.data} is masked; there is nothing to learn")
-    if cfg.mirror:
-        state = np.concatenate([state, mirrored(state, "state", layout, cfg)])
-        actions = np.concatenate([actions, mirrored(actions, "action", layout, cfg)])
-    now = np.ma.masked_invalid(actions[:, 0])
+    names, now = sets[0].layout["action_names"], np.ma.masked_invalid(actions[:, 0])
     # The two have one layout if the state says more about the action than the mean action does.
     alike = state.shape == now.shape and bool(((now - state) ** 2).mean() < now.var(axis=0).mean())
-    relative = cfg.relative if cfg.relative != "auto" else "state" if alike or cfg.relative_dims else "none"
-    dims = dimensions(cfg.relative_dims, layout["action_names"], "relative_dims") if relative != "none" else []
-    check(all(d < state.shape[1] for d in dims), "the state is shorter than the action; name fewer relative_dims")
-    info = layout | {"alike": alike, "relative": relative, "relative_dims": dims, "stats": {}}
-    for key, values in {"state": state, "action": now, "target": Robot(info).relative(state, actions)}.items():
+    chosen = cfg.relative_dims or names * (alike or cfg.relative == "state")
+    unknown = [dim for dim in chosen if dim not in [*names, *range(len(names))]]
+    check(not unknown, f"relative_dims names {unknown}, which the data lacks; use numbers from 0, or some of {names}")
+    relative = [cfg.relative != "none" and (i in chosen or name in chosen) for i, name in enumerate(names)]
+    check(not any(relative[state.shape[1] :]), "the state is shorter than the action; name fewer relative_dims")
+    stats = {}
+    for key, values in {"state": state, "action": now, "target": actions - origin(state, relative)}.items():
         known = np.ma.masked_invalid(values).astype(np.float64)
-        info["stats"][f"{key}_mean"] = known.mean(axis=0).filled(0).tolist()
-        info["stats"][f"{key}_std"] = known.std(axis=0).filled(1).clip(cfg.min_std).tolist()
-    return info
+        stats[f"{key}_mean"] = known.mean(axis=0).filled(0).tolist()
+        stats[f"{key}_std"] = known.std(axis=0).filled(1).clip(cfg.min_std).tolist()
+    return sets[0].layout | {"alike": alike, "relative": relative, "stats": stats}
 
 
 IMAGE, FOV, COGNITION, PAD = -1, -2, -3, -4  # places in the sequence that hold no word
@@ -557,57 +497,70 @@ def words(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
-class Observer:
-    """Turns what a robot sees into the model's input, in the same way for training, evaluation and use."""
+class Prompt:
+    """Lays out an instruction as the backbone's tokens, in the form that it was pretrained on."""
 
-    def __init__(self, cfg: Config, assets: Json, robot: Robot) -> None:
-        self.cfg, self.assets, self.robot, arch = cfg, assets, robot, Config(**assets["architecture"])
-        self.family, image = arch.family, [IMAGE] * (cfg.image_size // arch.patch // arch.shuffle) ** 2
-        self.prompts: dict[str, list[int]] = {}
-        if self.family == "tiny":
-            self.vocabulary = {word: number for number, word in enumerate(assets["words"], 1)}  # 0: unknown
-            self.before, self.after = image * assets["cameras"], []
-            return
-        path = common.find_model(cfg.backbone, assets["revision"])[0] / "tokenizer.json"
-        with common.reading(path):
-            self.tokenizer = common.need("tokenizers", "hub").Tokenizer.from_file(str(path))
-        if self.family == "paligemma":
-            self.before, self.after = image * assets["cameras"] + self.encode("<bos>", True), self.encode("\n")
-        else:
-            image = self.encode("<fake_token_around_image><global-img>", True) + image
-            image += self.encode("<fake_token_around_image>", True)
+    def __init__(self, cfg: Config, assets: Json) -> None:
+        self.cfg, self.vocabulary = cfg, {word: number for number, word in enumerate(assets["words"], 1)}  # 0: unknown
+        self.before, self.after = [IMAGE] * assets["image_tokens"] * assets["cameras"], []
+        if cfg.backbone != "tiny":
+            path = common.find_model(cfg.backbone, assets["revision"])[0] / "tokenizer.json"
+            with common.reading(path):
+                self.tokenizer = common.need("tokenizers", "hub").Tokenizer.from_file(str(path))
+        if assets["family"] == "paligemma":
+            self.before, self.after = self.before + self.encode("<bos>", True), self.encode("\n")
+        elif cfg.backbone != "tiny":
+            fence = self.encode("<fake_token_around_image>", True)
+            image = fence + self.encode("<global-img>", True) + [IMAGE] * assets["image_tokens"] + fence
             self.before = self.encode("<|im_start|>User:", True) + image * assets["cameras"]
             self.after = self.encode("<end_of_utterance>\nAssistant:", True)
 
     def encode(self, text: str, control_tokens: bool = False) -> list[int]:
-        if self.family == "tiny":
+        if self.cfg.backbone == "tiny":
             return [self.vocabulary.get(word, 0) for word in words(text)]
         self.tokenizer.encode_special_tokens = not control_tokens  # "<image>" in an instruction is only text
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def __call__(self, images: np.ndarray, task: str, state: np.ndarray, fov: Any, rng: np.random.Generator) -> Json:
-        cfg, assets, stats = self.cfg, self.assets, self.robot.stats
-        if task not in self.prompts:
-            text = self.encode(" ".join(task.split()))
-            self.prompts[task] = self.before + text + self.after + [FOV] * bool(cfg.fov) + [COGNITION]
+    def __call__(self, task: str) -> list[int]:
+        return self.before + self.encode(" ".join(task.split())) + self.after + [FOV] * bool(self.cfg.fov) + [COGNITION]
+
+
+class Robot:
+    """Turns one robot's units into the model's and back, in the same way for training, evaluation and use."""
+
+    def __init__(self, cfg: Config, assets: Json, layout: Json) -> None:
+        known = [robot for robot in assets["robots"] if not common.differences(robot, layout, layout)]
+        changed = common.differences(assets["robots"][0], layout, layout)
+        check(known, f"the weights were trained on another robot ({changed}); use its data, or another out_dir")
+        self.cfg, self.assets, self.info, self.prompt = cfg, assets, known[0], Prompt(cfg, assets)
+        self.stats = {key: np.array(value, np.float32) for key, value in self.info["stats"].items()}
+
+    def inputs(self, images: np.ndarray, task: str, state: np.ndarray, fov: Any, rng: np.random.Generator) -> Json:
+        cfg, assets, stats = self.cfg, self.assets, self.stats
         black = np.zeros((assets["cameras"] - len(images), *images.shape[1:]), np.uint8)  # cameras this robot lacks
-        # Clipped, because new episodes leave the range of the old ones.
-        normalised = ((state - stats["state_mean"]) / stats["state_std"]).clip(-3, 3)
+        normalised = ((state - stats["state_mean"]) / stats["state_std"]).clip(-3, 3)  # new episodes stray further
         return {
             "images": np.concatenate([images, black]),  # (C, P, P, 3) uint8
-            "ids": self.prompts[task],  # (L,)
+            "ids": self.prompt(task),  # (L,)
             "fov": np.radians(fov if cfg.fov else [0, 0], dtype=np.float32),
             "state": padded(normalised, assets["state_dim"]),
             "state_mask": padded(np.ones_like(state), assets["state_dim"]),
             "action_mask": padded(np.ones_like(stats["target_std"]), assets["action_dim"]),  # (T, A)
             "noise": rng.standard_normal((cfg.chunk, assets["action_dim"]), np.float32),
-            "raw_state": state,
         }
+
+    def encode(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """(N, S) and the robot's (N, T, its action size) -> the model's (N, T, A), padded with NaN"""
+        target = (actions - origin(state, self.info["relative"]) - self.stats["target_mean"]) / self.stats["target_std"]
+        return padded(target, self.assets["action_dim"], np.nan)
+
+    def decode(self, state: np.ndarray, target: np.ndarray) -> np.ndarray:
+        moves = target[..., : len(self.info["relative"])] * self.stats["target_std"] + self.stats["target_mean"]
+        return moves + origin(state, self.info["relative"])
 
 
 def collate(samples: list[Json]) -> Batch:
-    keys = [key for key in samples[0] if key not in ("ids", "raw_state", "actions")]
-    batch: Batch = {key: torch.from_numpy(np.stack([sample[key] for sample in samples])) for key in keys}
+    batch: Batch = {key: torch.from_numpy(np.stack([s[key] for s in samples])) for key in samples[0] if key != "ids"}
     longest = max(len(sample["ids"]) for sample in samples)
     batch["ids"] = torch.tensor([sample["ids"] + [PAD] * (longest - len(sample["ids"])) for sample in samples])
     return batch | {"counts": {"diffusion": int(batch["action_mask"].sum())}}
@@ -615,114 +568,52 @@ def collate(samples: list[Json]) -> Batch:
 
 def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Frames], Json]:
     """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
-    training = cfg.mode in ("train", "prepare")
-    check(training or run.saved, f"there is no run in {cfg.out_dir}; train first, or name weights with init_from=")
-    assets = dict(run.saved.assets) if run.saved else describe_backbone(cfg)
-    if run.saved:
-        keys = ["backbone", "image_size", "patch_size", "width", "layers"]
-        changed = common.differences(run.saved.config, vars(cfg), keys)
-        check(not changed, f"{run.saved.folder} has another backbone ({changed}); keep its settings")
-    if cfg.mode == "predict":
-        return [], {}, assets
-    caches = {path: cache_of(path, cfg) for path in common.sources(cfg.data) if training or not cfg.val_data}
-    train_sets = [Frames(folder, cfg, "train", cfg.max_samples) for folder in caches.values() if training]
-    val_sets = {
-        name: Frames(cache_of(path, cfg), cfg, "all", cfg.val_max_samples)
-        for name, path in common.val_sources(cfg.val_data).items()
-    }
-    for name, folder in zip(common.set_names(list(caches)), caches.values(), strict=True):
-        if not cfg.val_data:
-            val_sets[name] = Frames(folder, cfg, "held out", cfg.val_max_samples)
-
-    if training and not run.own:
-        layouts = list({str(frames.layout): frames.layout for frames in train_sets}.values())
-        known = assets.get("robots", []) if run.resuming else []
-        assets["robots"] = [
-            robot_with(layout, known) or measure_robot([f for f in train_sets if f.layout == layout], cfg)
-            for layout in layouts
-        ]
-        sizes = {"cameras": "cameras", "state_dim": "state_names", "action_dim": "action_names"}
-        for key, field in sizes.items():
-            least = 0 if key == "cameras" else max(getattr(cfg, key), assets.get(key, 0))
-            assets[key] = max(least, *(len(layout[field]) for layout in layouts))
-        if cfg.backbone == "tiny":  # new words go after those that the weights know
-            tasks = [f.tasks[i] for f in train_sets for i in np.unique(f.array("task")[f.rows])]
-            found = Counter(words(" ".join(tasks + ["left right"] * bool(cfg.mirror))))
-            new = [word for word, _ in found.most_common() if word not in assets["words"]]
-            assets["words"] = (assets["words"] + new)[: TINY_VOCABULARY - 1]
+    assets = run.saved.assets if run.saved else describe_model(cfg)
+    train_sets, val_sets = common.data_sets(cfg, partial(Frames, cfg))
+    if train_sets and not run.own:  # sets of one layout are one robot
+        robots = [measure_robot([f for f in train_sets if f.layout == frames.layout], cfg) for frames in train_sets]
+        robots = assets["robots"] if run.resuming else list({str(robot): robot for robot in robots}.values())
+        assets |= {"robots": robots, "cameras": max(len(robot["cameras"]) for robot in robots)}
+        for key, names in (("state_dim", "state_names"), ("action_dim", "action_names")):
+            assets[key] = max(getattr(cfg, key), assets.get(key, 0), *(len(robot[names]) for robot in robots))
+        found = Counter(words(" ".join(f.tasks[i] for f in train_sets for i in np.unique(f.array("task")[f.rows]))))
+        new = [word for word, _ in found.most_common() if word not in assets["words"]]
+        assets["words"] = (assets["words"] + new)[: TINY_VOCABULARY - 1]  # after those that the weights know
     for frames in [*train_sets, *val_sets.values()]:
-        attach_robot(frames, cfg, assets)
-    return train_sets, {name: frames for name, frames in val_sets.items() if len(frames)}, assets
+        frames.robot = Robot(cfg, assets, frames.layout)
+    return train_sets, val_sets, assets
 
 
-def robot_with(layout: Json, robots: list[Json]) -> Json | None:
-    return next((robot for robot in robots if not common.differences(robot, layout, layout)), None)
+# ---------------------------------------------------------------------------------------------------------------- model
 
 
-def attach_robot(frames: Frames, cfg: Config, assets: Json) -> None:
-    info = robot_with(frames.layout, assets["robots"])
-    if info is None:
-        changed = common.differences(assets["robots"][0], frames.layout, frames.layout)
-        raise UserError(f"the weights were trained on another robot ({changed}); use its data, or another out_dir")
-    frames.robot = Robot(info)
-    frames.observe = Observer(cfg, assets, frames.robot)
-
-
-# ----------------------------------------------------------------------------------------------------- model: backbone
-
-
-def describe_backbone(cfg: Config) -> Json:
+def describe_model(cfg: Config) -> Json:
     """The first assets: the backbone's sizes, under the names that transformers gives them, and its revision."""
-    if cfg.backbone == "tiny":
-        sizes = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.width // 8}
-        public: Json = {
-            "model_type": "tiny",
-            "vision_config": sizes
-            | {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size},
-            "text_config": sizes | {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY},
-        }
-        assets: Json = {"words": []}
-    else:
+    sizes = {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_attention_heads": cfg.width // 8}
+    vision: Json = sizes | {"num_hidden_layers": 1, "image_size": cfg.image_size, "patch_size": cfg.patch_size}
+    text: Json = sizes | {"num_hidden_layers": cfg.layers, "vocab_size": TINY_VOCABULARY}
+    public: Json = {"model_type": "tiny"}
+    revision = None
+    if cfg.backbone != "tiny":
         folder, revision = common.find_model(cfg.backbone)
-        public, assets = common.read_json(folder / "config.json"), {"revision": revision}
-        kinds = public.get("model_type"), public.get("text_config", {}).get("model_type", "llama")
-        known = kinds in [("idefics3", "llama"), ("smolvlm", "llama"), ("paligemma", "gemma2")]
-        check(known, f"{cfg.backbone} is a {'/'.join(map(str, kinds))} model; backbone takes SmolVLM or PaliGemma 2")
+        public = common.read_json(folder / "config.json")
+        vision, text = public.get("vision_config", {}), public.get("text_config", {})
+        kind = f"{public.get('model_type')}/{text.get('model_type', 'llama')}"
+        known = kind in ("idefics3/llama", "smolvlm/llama", "paligemma/gemma2")
+        check(known, f"{cfg.backbone} is a {kind} model; backbone takes SmolVLM or PaliGemma 2")
     # A hub config may leave out what equals transformers' defaults.
-    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
-    vision |= {"image_size": 224, "patch_size": 14, "layer_norm_eps": 1e-6} | public["vision_config"]
-    text: Json = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224} | vision
+    vision = {"num_attention_heads": 16, "layer_norm_eps": 1e-6, "scale_factor": public.get("scale_factor", 1)} | vision
     if public["model_type"] == "paligemma":
-        text |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-        text |= {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0}
-    text |= public["text_config"] | (public["text_config"].get("rope_parameters") or {})
-    head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
-    assets["architecture"] = {
-        "family": public["model_type"],
-        "patch": vision["patch_size"],
-        "grid": vision["image_size"] // vision["patch_size"],  # patches a side in the position table
-        "shuffle": public.get("scale_factor", 1),  # this many patches a side become one token
-        "vision_width": vision["hidden_size"],
-        "vision_mlp": vision["intermediate_size"],
-        "vision_layers": vision["num_hidden_layers"],
-        "vision_heads": vision["num_attention_heads"],
-        "vision_eps": vision["layer_norm_eps"],
-        "vocabulary": text["vocab_size"],
-        "width": text["hidden_size"],
-        "mlp": text["intermediate_size"],
-        "layers": text["num_hidden_layers"],
-        "heads": text["num_attention_heads"],
-        "kv_heads": text.get("num_key_value_heads") or text["num_attention_heads"],
-        "head_dim": head_dim,
-        "eps": text["rms_norm_eps"],
-        "theta": text["rope_theta"],
-        "scale": (text.get("query_pre_attn_scalar") or head_dim) ** -0.5,
-        "softcap": text.get("attn_logit_softcapping"),
-    }
-    side = vision["patch_size"] * assets["architecture"]["shuffle"]
-    cure = f"a multiple of {side}; {cfg.backbone} was made for image_size={vision['image_size']}"
-    check(cfg.image_size % side == 0, f"image_size={cfg.image_size} must be {cure}")
-    return assets
+        text = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256} | text
+        text = {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0} | text
+    text = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 1e4} | text | text.get("rope_parameters", {})
+    text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
+    text.setdefault("num_key_value_heads", text["num_attention_heads"])
+    side = vision["patch_size"] * vision["scale_factor"]
+    check(cfg.image_size % side == 0, f"image_size must be a multiple of {side}, such as {vision['image_size']}")
+    assets = {"family": public["model_type"], "revision": revision, "vision": vision, "text": text}
+    return assets | {"image_tokens": (cfg.image_size // side) ** 2, "words": []}
 
 
 class RMSNorm(nn.Module):
@@ -774,12 +665,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 class TowerBlock(nn.Module):
-    def __init__(self, arch: Config) -> None:
+    def __init__(self, vision: Config) -> None:
         super().__init__()
-        width, self.heads = arch.vision_width, arch.vision_heads
-        self.layer_norm1, self.layer_norm2 = (nn.LayerNorm(width, arch.vision_eps) for _ in range(2))
+        width, self.heads = vision.hidden_size, vision.num_attention_heads
+        self.layer_norm1, self.layer_norm2 = (nn.LayerNorm(width, vision.layer_norm_eps) for _ in range(2))
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
-        self.fc1, self.fc2 = nn.Linear(width, arch.vision_mlp), nn.Linear(arch.vision_mlp, width)
+        self.fc1, self.fc2 = nn.Linear(width, vision.intermediate_size), nn.Linear(vision.intermediate_size, width)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.layer_norm1(x)
@@ -789,15 +680,15 @@ class TowerBlock(nn.Module):
 
 
 class Tower(nn.Module):
-    """SigLIP's vision transformer (Zhai et al. 2023), then SmolVLM's pixel shuffle."""
+    """SigLIP's vision transformer (Zhai et al. 2023), then SmolVLM's shuffle of s x s patches into one token."""
 
-    def __init__(self, arch: Config) -> None:
+    def __init__(self, vision: Config) -> None:
         super().__init__()
-        self.grid, self.shuffle = arch.grid, arch.shuffle
-        self.patch_embedding = nn.Conv2d(3, arch.vision_width, arch.patch, stride=arch.patch)
-        self.position_embedding = nn.Embedding(arch.grid**2, arch.vision_width)
-        self.layers = nn.ModuleList(TowerBlock(arch) for _ in range(arch.vision_layers))
-        self.post_layernorm = nn.LayerNorm(arch.vision_width, arch.vision_eps)
+        self.grid, self.shuffle = vision.image_size // vision.patch_size, vision.scale_factor
+        self.patch_embedding = nn.Conv2d(3, vision.hidden_size, vision.patch_size, stride=vision.patch_size)
+        self.position_embedding = nn.Embedding(self.grid**2, vision.hidden_size)
+        self.layers = nn.ModuleList(TowerBlock(vision) for _ in range(vision.num_hidden_layers))
+        self.post_layernorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, P, P, 3) uint8 -> (B, tokens, shuffle^2 * vision width)"""
@@ -814,88 +705,66 @@ class Tower(nn.Module):
 class DecoderBlock(nn.Module):
     """Llama's block. Gemma 2's also normalises what each branch adds, gates with GELU, and caps attention scores."""
 
-    def __init__(self, arch: Config, cfg: Config) -> None:
+    def __init__(self, text: Config, cfg: Config, gemma: bool) -> None:
         super().__init__()
-        self.arch, gemma = arch, arch.family == "paligemma"
+        width, self.heads, self.kv_heads = text.hidden_size, text.num_attention_heads, text.num_key_value_heads
+        self.scale = (text.query_pre_attn_scalar if gemma else text.head_dim) ** -0.5
+        self.cap = text.attn_logit_softcapping if gemma else None
+        self.activation = nn.GELU("tanh") if gemma else nn.SiLU()
         linear = partial(LoRALinear, bias=False, rank=cfg.lora_rank, alpha=cfg.lora_alpha)
-        norm = partial(RMSNorm, arch.width, arch.eps, offset=float(gemma))
+        norm = partial(RMSNorm, width, text.rms_norm_eps, offset=gemma)
         self.attention_norm, self.mlp_norm = norm(), norm()
         self.attention_out_norm, self.mlp_out_norm = (norm() if gemma else nn.Identity() for _ in range(2))
-        self.q_proj = linear(arch.width, arch.heads * arch.head_dim)
-        self.k_proj, self.v_proj = (linear(arch.width, arch.kv_heads * arch.head_dim) for _ in range(2))
-        self.o_proj = linear(arch.heads * arch.head_dim, arch.width)
-        self.gate_proj, self.up_proj = (linear(arch.width, arch.mlp) for _ in range(2))
-        self.down_proj = linear(arch.mlp, arch.width)
-        self.activation = nn.GELU("tanh") if gemma else nn.SiLU()
+        self.q_proj, self.o_proj = linear(width, self.heads * text.head_dim), linear(self.heads * text.head_dim, width)
+        self.k_proj, self.v_proj = (linear(width, self.kv_heads * text.head_dim) for _ in range(2))
+        self.gate_proj, self.up_proj = (linear(width, text.intermediate_size) for _ in range(2))
+        self.down_proj = linear(text.intermediate_size, width)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None) -> Tensor:
         """x is (B, L, D). `visible` (B, 1, 1, L) marks the keys that all may see; without it, attention is causal."""
-        arch, h = self.arch, self.attention_norm(x)
-        q = rotary(split_heads(self.q_proj(h), arch.heads), cos, sin)
-        k = rotary(split_heads(self.k_proj(h), arch.kv_heads), cos, sin)
-        v = split_heads(self.v_proj(h), arch.kv_heads)
-        if arch.softcap and visible is not None:  # the fused kernels cannot cap the scores
-            k, v = (t.repeat_interleave(arch.heads // arch.kv_heads, dim=1) for t in (k, v))
-            scores = arch.softcap * torch.tanh((q @ k.mT).float() * arch.scale / arch.softcap)
+        h = self.attention_norm(x)
+        q = rotary(split_heads(self.q_proj(h), self.heads), cos, sin)
+        k = rotary(split_heads(self.k_proj(h), self.kv_heads), cos, sin)
+        v = split_heads(self.v_proj(h), self.kv_heads)
+        if self.cap and visible is not None:  # the fused kernels cannot cap the scores
+            k, v = (t.repeat_interleave(self.heads // self.kv_heads, dim=1) for t in (k, v))
+            scores = self.cap * torch.tanh((q @ k.mT).float() * self.scale / self.cap)
             h = (scores.masked_fill(~visible, -math.inf).softmax(dim=-1).type_as(v) @ v).transpose(1, 2).flatten(2)
         else:
-            h = attention(q, k, v, attn_mask=visible, is_causal=visible is None, scale=arch.scale, enable_gqa=True)
+            h = attention(q, k, v, attn_mask=visible, is_causal=visible is None, scale=self.scale, enable_gqa=True)
         x = x + self.attention_out_norm(self.o_proj(h))
         h = self.mlp_norm(x)
         return x + self.mlp_out_norm(self.down_proj(self.activation(self.gate_proj(h)) * self.up_proj(h)))
 
 
 class Backbone(nn.Module):
-    def __init__(self, arch: Config, cfg: Config) -> None:
+    def __init__(self, cfg: Config, assets: Json) -> None:
         super().__init__()
-        self.arch, self.gemma = arch, arch.family == "paligemma"
-        self.tower = Tower(arch)
-        self.projector = nn.Linear(arch.vision_width * arch.shuffle**2, arch.width, bias=self.gemma)
-        self.embed_tokens = nn.Embedding(arch.vocabulary, arch.width)
-        self.layers = nn.ModuleList(DecoderBlock(arch, cfg) for _ in range(arch.layers))
-        self.norm = RMSNorm(arch.width, arch.eps, offset=float(self.gemma))
+        self.text, vision = Config(**assets["text"]), Config(**assets["vision"])
+        self.family, self.gemma, width = assets["family"], assets["family"] == "paligemma", self.text.hidden_size
+        self.tower = Tower(vision)
+        self.projector = nn.Linear(vision.hidden_size * vision.scale_factor**2, width, bias=self.gemma)
+        self.embed_tokens = nn.Embedding(self.text.vocab_size, width)
+        self.layers = nn.ModuleList(
+            DecoderBlock(self.text, cfg, self.gemma) for _ in range(self.text.num_hidden_layers)
+        )
+        self.norm = RMSNorm(width, self.text.rms_norm_eps, offset=self.gemma)
 
     def forward(self, images: Tensor, ids: Tensor, own_tokens: dict[int, Tensor]) -> Tensor:
         """(B, C, P, P, 3) and (B, L) -> (B, L, D). `own_tokens` gives the vectors of the places that hold no word."""
-        arch, x = self.arch, self.embed_tokens(ids.clamp(min=0))
+        text, x = self.text, self.embed_tokens(ids.clamp(min=0))
         for place, vector in own_tokens.items():
             x = torch.where(ids[..., None] == place, vector, x)
-        x = x * arch.width**0.5 if self.gemma else x
+        x = x * text.hidden_size**0.5 if self.gemma else x
         x = splice(x, ids == IMAGE, self.projector(self.tower(images.flatten(0, 1))))
-        frequencies = arch.theta ** -(torch.arange(0, arch.head_dim, 2, device=x.device) / arch.head_dim)
+        frequencies = text.rope_theta ** -(torch.arange(0, text.head_dim, 2, device=x.device) / text.head_dim)
         angles = torch.arange(ids.shape[1], device=x.device)[:, None] * torch.cat([-frequencies, frequencies])
         cos, sin = angles.cos(), angles.sin()  # (L, head size)
         # SmolVLM was trained causally, which also hides the padding; the others look both ways.
-        visible = (ids != PAD)[:, None, None] if arch.family in ("tiny", "paligemma") else None
+        visible = (ids != PAD)[:, None, None] if self.family in ("tiny", "paligemma") else None
         for layer in self.layers:
             x = layer(x, cos, sin, visible)
         return self.norm(x)
-
-
-def public_weights(model: "Model", cfg: Config, assets: Json) -> dict[str, common.Stored]:
-    """The backbone's public tensors, under our names."""
-    if cfg.backbone == "tiny":
-        return {}
-    renames = {
-        r".*(vision_model|vision_tower)\.(embeddings\.|encoder\.)?": "tower.",
-        r".*(modality_projection\.proj|multi_modal_projector\.linear)": "projector",
-        r".*(text_model|language_model)\.(model\.)?|self_attn\.|mlp\.": "",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "attention_out_norm" if model.backbone.gemma else "mlp_norm",
-        "pre_feedforward_layernorm": "mlp_norm",
-        "post_feedforward_layernorm": "mlp_out_norm",
-    }
-    base = {}
-    for name, stored in common.read_weights(common.find_model(cfg.backbone, assets["revision"])[0]).items():
-        for pattern, replacement in renames.items():
-            name = re.sub(pattern, replacement, name)
-        base[f"backbone.{name}"] = stored
-    missing = [n for n, _ in model.backbone.named_parameters("backbone") if n not in base and "lora" not in n]
-    check(not missing, f"{cfg.backbone} lacks {len(missing)} tensors, such as {missing[:1]}; download all its files")
-    return base
-
-
-# --------------------------------------------------------------------------------------------------------- model: head
 
 
 def cosine_schedule(steps: int = 100) -> np.ndarray:
@@ -969,11 +838,11 @@ class Head(nn.Module):
 class Model(nn.Module):
     def __init__(self, cfg: Config, assets: Json) -> None:
         super().__init__()
-        self.cfg, arch = cfg, Config(**assets["architecture"])
-        self.backbone = Backbone(arch, cfg)
-        self.cognition = nn.Parameter(torch.empty(arch.width))
-        self.embed_fov = mlp(2, arch.width, arch.width) if cfg.fov else None
-        self.head = Head(cfg, arch.width, assets["state_dim"], assets["action_dim"])
+        self.cfg, self.assets, width = cfg, assets, assets["text"]["hidden_size"]
+        self.backbone = Backbone(cfg, assets)
+        self.cognition = nn.Parameter(torch.empty(width))
+        self.embed_fov = mlp(2, width, width) if cfg.fov else None
+        self.head = Head(cfg, width, assets["state_dim"], assets["action_dim"])
         self.blocks = [*self.backbone.tower.layers, *self.backbone.layers, *self.head.layers]  # what FSDP shards by
         for name, parameter in self.backbone.named_parameters():
             if name.startswith("tower"):
@@ -1012,11 +881,29 @@ class Model(nn.Module):
         return x * batch["action_mask"]
 
 
-def init_tensor(name: str, shape: torch.Size, base: dict[str, common.Stored]) -> Tensor:
+def public_weights(model: Model) -> common.Weights:
+    """The backbone's public tensors, under our names."""
+    if model.cfg.backbone == "tiny":
+        return {}
+    renames = {
+        r".*(vision_model|vision_tower)\.(embeddings\.|encoder\.)?": "backbone.tower.",
+        r".*(modality_projection\.proj|multi_modal_projector\.linear)": "backbone.projector",
+        r".*(text_model|language_model)\.(model\.)?": "backbone.",
+        r"self_attn\.|mlp\.": "",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "attention_out_norm" if model.backbone.gemma else "mlp_norm",
+        "pre_feedforward_layernorm": "mlp_norm",
+        "post_feedforward_layernorm": "mlp_out_norm",
+    }
+    needed = model.backbone.state_dict(prefix="backbone.")
+    base = common.read_public(model.cfg.backbone, model.assets["revision"], renames, needed)
+    token = base["backbone.embed_tokens.weight"].read(10)  # as in VITRA, cognition starts as a copy of a real token
+    return base | {"cognition": common.Stored(list(token.shape), token.__getitem__)}
+
+
+def init_tensor(name: str, shape: torch.Size) -> Tensor:
     """A fresh value for a parameter that no checkpoint or public model provides."""
     fan_in = math.prod(shape[1:])
-    if name == "cognition" and base:
-        return base["backbone.embed_tokens.weight"].rows(10, 11)[0]  # as in VITRA: a copy of a real token
     # The next three let a backbone from scratch find things in minutes. Its first features change smoothly as an
     # object moves (with white-noise filters it learns the scenes by heart), and attention passes on what it finds.
     if name.endswith("patch_embedding.weight"):
@@ -1038,7 +925,7 @@ def init_tensor(name: str, shape: torch.Size, base: dict[str, common.Stored]) ->
     return torch.randn(shape) * (1.5 if re.search("embed_(state|action)", name) else 1) / math.sqrt(fan_in)
 
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 
 def loss_sums(guess: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
@@ -1047,123 +934,85 @@ def loss_sums(guess: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     return {"diffusion": ((guess - target).square().mean(dim=1) * batch["action_mask"]).sum()}
 
 
-# ---------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
-def sample_actions(model: Model, robot: Robot, samples: list[Json]) -> np.ndarray:
-    """One chunk for each sample, in the robot's units: (B, T, its action size)."""
-    chunks = model.generate(common.to_device(collate(samples), model.cognition.device))
-    return robot.decode(np.stack([sample["raw_state"] for sample in samples]), chunks.cpu().numpy())
+@torch.no_grad()
+def sample_actions(model: Model, robot: Robot, seen: list[Any], rngs: Iterable[np.random.Generator]) -> np.ndarray:
+    """A chunk for each (images, instruction, state, field of view), in the robot's units: (B, T, its action size)."""
+    batch = collate(
+        [robot.inputs(images, task, x, fov, rng) for (images, task, x, fov), rng in zip(seen, rngs, strict=True)]
+    )
+    chunks = model.generate(common.to_device(batch, model.cognition.device))
+    return robot.decode(np.stack([state for _, _, state, _ in seen]), chunks.cpu().numpy())
 
 
-def action_errors(model: Model, frames: Frames, run: common.Run) -> Json:
+def chunks_for(model: Model, frames: Frames, run: common.Run) -> np.ndarray:
+    def work(indices: range) -> np.ndarray:
+        return sample_actions(model, frames.robot, [*map(frames.seen, indices)], map(np.random.default_rng, indices))
+
+    return np.stack(common.in_batches(run, range(len(frames)), "sampling actions", work))
+
+
+def score_set(model: Model, frames: Frames, run: common.Run) -> Json:
     """Open loop: sampled against recorded chunks, in standard deviations of the training actions."""
-    stats, parts = frames.robot.stats, []
-    for indices in common.eval_batches(run, len(frames), "validation"):
-        samples = [frames.sample(i, np.random.default_rng(i)) for i in indices]
-        recorded = np.stack([sample["actions"] for sample in samples])
-        guesses = {"action_mse": sample_actions(model, frames.robot, samples), "action_mse_mean": stats["action_mean"]}
-        if frames.robot.info["alike"]:
-            guesses["action_mse_hold"] = np.stack([sample["raw_state"] for sample in samples])[:, None]
-        known = np.isfinite(recorded)
-        errors = {key: ((guess - recorded) / stats["action_std"])[known] ** 2 for key, guess in guesses.items()}
-        sums = {key: float(error.sum(dtype=np.float64)) for key, error in errors.items()}
-        parts.append(sums | {"entries": int(known.sum()), "samples": len(samples)})
-    total = common.all_sum(parts)
-    entries = max(total.pop("entries"), 1)
-    return {key: value if key == "samples" else value / entries for key, value in total.items()}
+    stats, (state, recorded) = frames.robot.stats, frames.chunks(frames.rows)
+    guesses = {"action_mse": chunks_for(model, frames, run), "action_mse_mean": stats["action_mean"]}
+    guesses |= {"action_mse_hold": state[:, None]} if frames.robot.info["alike"] else {}
+    errors = {key: ((x - recorded) / stats["action_std"])[np.isfinite(recorded)] for key, x in guesses.items()}
+    return {key: float(np.square(x).mean(dtype=float)) for key, x in errors.items()} | {"samples": len(frames)}
 
 
-def simulator(cfg: Config, assets: Json) -> Callable[[], Any] | None:
-    if not cfg.env:
-        return partial(tabletop().Tabletop, cameras=("top",)) if cfg.data == "demo" and not cfg.val_data else None
+def simulator(env: str) -> Callable[[], Any]:
     sys.path.append(".")
-    module, _, factory = cfg.env.partition(":")
-    with common.reading(f"env={cfg.env} as module:factory"):
+    module, _, factory = env.partition(":")
+    with common.reading(f"env={env} as module:factory"):
         return getattr(importlib.import_module(module), factory)
 
 
-def rollouts(policy: "Policy", make_env: Callable[[], Any], scenes: range, wrong: bool) -> list[Json]:
+def rollouts(policy: "Policy", make_env: Callable[[], Any], wrong: bool, scenes: range) -> list[Json]:
     """Run scenes side by side. With `wrong`, the policy hears info["wrong_task"], and success keeps its meaning."""
-    episodes = []
-    for scene in scenes:
-        env = make_env()
-        observation, info = env.reset(seed=1_000_000 + scene)  # far from the seeds of the demonstrations
+    episodes = [Config(env=make_env(), rng=np.random.default_rng(scene), success=None) for scene in scenes]
+    for e, scene in zip(episodes, scenes, strict=True):
+        e.seen, info = e.env.reset(seed=1_000_000 + scene)  # far from the seeds of the demonstrations
         if wrong and "wrong_task" not in info:
-            return []
-        told = {"task": info["wrong_task"]} if wrong else {}
-        episodes.append({"scene": scene, "env": env, "told": told, "seen": observation | told, "film": []})
-    running = list(episodes)
-    while running:
-        rngs = [np.random.default_rng([e["scene"], len(e["film"])]) for e in running]
-        for e, chunk in zip(running, policy.chunks([e["seen"] for e in running], rngs), strict=True):
-            e["film"].append(e["seen"][policy.robot.info["cameras"][0]] if e["scene"] < PICTURED else None)
+            return [{}] * len(scenes)
+        e.told = {"task": info["wrong_task"]} if wrong else {}
+    while running := [e for e in episodes if e.success is None]:
+        rngs = [e.rng for e in running]
+        for e, chunk in zip(running, policy.chunks([e.seen | e.told for e in running], rngs), strict=True):
             for action in chunk[: policy.cfg.execute]:
-                observation, _, terminated, truncated, info = e["env"].step(action)
-                e["seen"] = observation | e["told"]
+                e.seen, _, terminated, truncated, info = e.env.step(action)
                 if terminated or truncated or info.get("success"):
-                    e["success"] = bool(info.get("success"))
+                    e.success = bool(info.get("success"))
                     break
-        running = [e for e in running if "success" not in e]
+    outcomes = []
     for e in episodes:
-        env = e.pop("env")
-        e["svg"] = env.svg() if hasattr(env, "svg") else None
-        e["task"] = e.pop("seen")["task"]
-        getattr(env, "close", lambda: None)()
-    return episodes
+        caption = (
+            f"{(e.seen | e.told)['task']}\n{'wrong instruction: ' * wrong}{'success' if e.success else 'no success'}"
+        )
+        outcomes.append({"success": e.success, "svg": e.env.svg(caption) if hasattr(e.env, "svg") else ""})
+        getattr(e.env, "close", lambda: None)()
+    return outcomes
 
 
-PICTURED = 6  # scenes in the picture
+def evaluate(model: Model, val_sets: dict[str, Frames], run: common.Run) -> dict[str, Json]:
+    cfg, scores, cells = run.cfg, {name: score_set(model, frames, run) for name, frames in val_sets.items()}, []
+    if cfg.eval_scenes and (cfg.env or (cfg.data == "demo" and not cfg.val_data)):
+        make_env = simulator(cfg.env) if cfg.env else partial(common.demo("tabletop").Tabletop, cameras=("top",))
+        for key, wrong in (("success", False), ("success_wrong_instruction", True)):
+            play = partial(rollouts, Policy(model), make_env, wrong)
+            if all(episodes := common.in_batches(run, range(cfg.eval_scenes), "rollouts", play)):
+                scores.setdefault("", {})[key] = sum(e["success"] for e in episodes) / len(episodes)
+                drawn = enumerate(filter(None, (e["svg"] for e in episodes[:6])))
+                cells += [f'<svg x="{210 * i}" y="{245 * wrong}">{svg}</svg>' for i, svg in drawn]
+        if cells and common.RANK == 0:
+            page = f'<svg xmlns="http://www.w3.org/2000/svg" width="1260" height="490">{"".join(cells)}</svg>'
+            run.path("rollouts", ".svg").write_text(page, encoding="utf-8")
+    return scores
 
 
-def draw_rollouts(rows: list[list[Json]], path: Path) -> None:
-    """The simulator's own drawings if it has svg(); otherwise some frames from the first camera."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    cells = [(x, y, e) for y, row in enumerate(rows) for x, e in enumerate(row)]
-    for _, y, e in cells:
-        e["outcome"] = ("wrong instruction: " if y else "") + ("success" if e["success"] else "no success")
-    if rows[0][0]["svg"]:
-        shapes = [
-            f'<g transform="translate({5 + 210 * x} {5 + 245 * y})">{e["svg"]}'
-            f'<text y="215">{html.escape(e["task"])}</text><text y="230">{e["outcome"]}</text></g>'
-            for x, y, e in cells
-        ]
-        size = f'width="{210 * len(rows[0])}" height="{245 * len(rows)}" font-size="11" font-family="sans-serif"'
-        page = f'<svg xmlns="http://www.w3.org/2000/svg" {size}><rect width="100%" height="100%" fill="white"/>'
-        path.with_suffix(".svg").write_text(page + "".join(shapes) + "</svg>", encoding="utf-8")
-        return
-    try:
-        figure = common.need("matplotlib.figure", "plot").Figure(figsize=(8, 1.4 * len(cells)), layout="constrained")
-    except UserError as error:
-        return common.say(f"no picture of the rollouts: {error}")
-    for axes, (_, _, e) in zip(figure.subplots(len(cells), squeeze=False)[:, 0], cells, strict=True):
-        axes.imshow(np.hstack([e["film"][i] for i in np.linspace(0, len(e["film"]) - 1, 8, dtype=int)]))
-        axes.set_title(f"{e['task']} ({e['outcome']})", fontsize=9, parse_math=False)
-        axes.axis("off")
-    figure.savefig(path.with_suffix(".png"))
-
-
-def evaluate(model: Model, val_sets: dict[str, Frames], assets: Json, run: common.Run) -> Json:
-    cfg, pictured = run.cfg, []
-    metrics: Json = {}
-    for name, frames in val_sets.items():
-        prefix = f"val/{name}/" if name else "val/"
-        metrics |= {prefix + key: value for key, value in action_errors(model, frames, run).items()}
-    if make_env := simulator(cfg, assets) if cfg.eval_scenes else None:
-        policy = Policy(model, assets)
-        for key, wrong in (("val/success", False), ("val/success_wrong_instruction", True)):
-            batches = common.eval_batches(run, cfg.eval_scenes, "rollouts")
-            mine = [e for scenes in batches for e in rollouts(policy, make_env, scenes, wrong)]
-            if episodes := sorted((e for part in common.gather(mine) for e in part), key=lambda e: e["scene"]):
-                metrics[key] = sum(e["success"] for e in episodes) / len(episodes)
-                pictured.append(episodes[:PICTURED])
-        if common.RANK == 0:
-            draw_rollouts(pictured, run.out_dir / ("rollouts" if cfg.mode == "train" else "rollouts_eval"))
-    check(metrics, f"{cfg.data} has one episode, so none is held out; set val_data, or eval_every=0")
-    return metrics
-
-
-# ---------------------------------------------------------------------------------------------------------- prediction
+# ----------------------------------------------------------------------------------------------------------- prediction
 
 
 class Policy:
@@ -1173,72 +1022,50 @@ class Policy:
     and optionally "fov".
     """
 
-    def __init__(self, model: Model, assets: Json) -> None:
-        self.model, self.cfg, self.rng = model, model.cfg, np.random.default_rng(0)
-        check(self.cfg.robot < len(assets["robots"]), f"robot must be below {len(assets['robots'])} for these weights")
-        self.robot = Robot(assets["robots"][self.cfg.robot])
-        self.observe = Observer(self.cfg, assets, self.robot)
+    def __init__(self, model: Model) -> None:
+        self.model, self.cfg, self.rng, robots = model, model.cfg, np.random.default_rng(0), model.assets["robots"]
+        check(self.cfg.robot < len(robots), f"robot must be below {len(robots)} for these weights")
+        self.robot = Robot(self.cfg, model.assets, robots[self.cfg.robot])
 
     @classmethod
     def load(cls, path: str | Path, device: str = "cpu", **settings: Any) -> "Policy":
         """From final/, a run folder or a hub name. `settings` are keys such as guidance, ddim_steps and robot."""
-        saved = common.open_saved(path, KEYS.method)
-        settings = {key: common.parse_value(key, value, config, KEYS.rules) for key, value in settings.items()}
-        cfg = Config(**config | saved.config | settings)
-        with torch.device("meta"):
-            model = Model(cfg, saved.assets)
-        common.fill(
-            model, torch.device(device), saved, public_weights(model, cfg, saved.assets) if saved.left_out else {}
-        )
-        return cls(model.eval(), saved.assets)
+        return cls(common.load_model(__name__, path, device, settings))
 
-    @torch.no_grad()
     def chunks(self, observations: list[Json], rngs: list[np.random.Generator]) -> np.ndarray:
-        cameras, size, samples = self.robot.info["cameras"], len(self.robot.info["state_names"]), []
-        for seen, rng in zip(observations, rngs, strict=True):
+        cameras, size, checked = self.robot.info["cameras"], len(self.robot.info["state_names"]), []
+        for seen in observations:
             missing = [key for key in ("task", "state", *cameras) if key not in seen]
             check(not missing, f"the observation lacks {missing}; this robot needs task, state and {cameras}")
-            state, images = np.asarray(seen["state"], np.float32), [np.asarray(seen[camera]) for camera in cameras]
+            state = np.asarray(seen["state"], np.float32)
             check(state.shape == (size,) and np.isfinite(state).all(), f"the state must be {size} finite numbers")
-            rgb = all(image.dtype == np.uint8 and image.shape[2:] == (3,) for image in images)
-            check(rgb, f"each of {cameras} must be a uint8 image of shape (height, width, 3)")
-            views = np.stack([resize(image, self.cfg.image_size) for image in images])
-            samples.append(self.observe(views, str(seen["task"]), state, seen.get("fov", self.cfg.fov), rng))
-        return sample_actions(self.model, self.robot, samples)
+            images = np.stack([resize(np.asarray(seen[camera]), self.cfg.image_size) for camera in cameras])
+            checked.append((images, str(seen["task"]), state, seen.get("fov", self.cfg.fov)))
+        return sample_actions(self.model, self.robot, checked, rngs)
 
     def __call__(self, observation: Json) -> np.ndarray:
         """The next T actions: (T, the robot's action size)."""
         return self.chunks([observation], [self.rng])[0]
 
 
-def predict(model: Model, assets: Json, run: common.Run) -> None:
+def predict(model: Model, run: common.Run) -> None:
     """One chunk for an observation in an .npz, or one for every frame of a dataset."""
-    cfg, path = run.cfg, Path(run.cfg.input)
-    check(cfg.input, "mode=predict needs input=: an .npz with one observation, or a dataset")
+    cfg, path = run.cfg, run.input("an .npz with one observation, or a dataset")
     if path.suffix.lower() == ".npz":
         with common.reading(path):
-            observation = dict(np.load(path))
-        policy = Policy(model, assets)
+            policy, observation = Policy(model), dict(np.load(path))
         robot, arrays = policy.robot, {"actions": policy(observation)}
     else:
-        frames = Frames(cache_of(cfg.input, cfg), cfg, "all", cfg.max_samples)
-        attach_robot(frames, cfg, assets)
-        robot = frames.robot
-        mine: dict[int, np.ndarray] = {}
-        for indices in common.eval_batches(run, len(frames), "predicting"):
-            samples = [frames.sample(i, np.random.default_rng(i)) for i in indices]
-            mine |= dict(zip(indices, sample_actions(model, robot, samples), strict=True))
-        chunks = {i: chunk for part in common.gather(mine) for i, chunk in part.items()}
-        arrays = {"actions": np.stack([chunks[i] for i in range(len(frames))])}
-        arrays["episode"] = np.searchsorted(frames.ends, frames.rows, side="right")
+        frames = Frames(cfg, cfg.input, "all", cfg.max_samples)
+        robot = frames.robot = Robot(cfg, model.assets, frames.layout)
+        arrays = {"actions": chunks_for(model, frames, run), "episode": frames.ends.searchsorted(frames.rows, "right")}
     if common.RANK == 0:
-        output = run.output(f"{path.resolve().stem}_actions.npz")
-        with output.open("wb") as file:
+        with (output := run.output("actions.npz")).open("wb") as file:
             np.savez(file, action_names=robot.info["action_names"], **arrays)  # type: ignore[arg-type]
         common.say(f"wrote actions of shape {arrays['actions'].shape}, in the robot's units, to {output}")
 
 
-# ---------------------------------------------------------------------------------------------------------------- main
+# ----------------------------------------------------------------------------------------------------------------- main
 
 
 def param_groups(model: Model, cfg: Config) -> list[Json]:
@@ -1257,24 +1084,19 @@ def main(cfg: Config, run: common.Run) -> None:
         return common.say(f"ready: {sum(map(len, train_sets)):,} training frames, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
         model = Model(cfg, assets)
-    base = public_weights(model, cfg, assets)
-    net = common.distribute(run, model, model.blocks, partial(init_tensor, base=base), base)
+    net = common.distribute(run, model, init_tensor, public_weights(model))
     if cfg.mode != "train":
         with common.evaluating(run, model):
-            return (
-                predict(model, assets, run)
-                if cfg.mode == "predict"
-                else run.report(evaluate(model, val_sets, assets, run))
-            )
+            return predict(model, run) if cfg.mode == "predict" else run.log_eval(0, evaluate(model, val_sets, run))
 
     optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
     stream = common.Stream(cfg, train_sets, collate)
-    step = run.resume(model, optimizer, stream, assets)
+    step = run.resume(model, optimizer, stream)
     loader = common.train_loader(run, stream, step)
     while not run.stopping(step):
         if run.eval_due(step):
             with common.evaluating(run, model):
-                run.log_eval(step, evaluate(model, val_sets, assets, run))
+                run.log_eval(step, evaluate(model, val_sets, run))
         if step == run.steps:
             return run.finish(try_next="mode=eval guidance=2")
 

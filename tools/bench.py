@@ -9,6 +9,7 @@ turns, each in a new process. Ours is the recipe as a user starts it; theirs is 
 """
 
 import argparse
+import importlib
 import json
 import os
 import platform
@@ -17,17 +18,22 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import flop_counter
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-import common
-from common import Json, check
+if TYPE_CHECKING or __package__ != "nanorecipes.tools":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+    from common import Json, check
+    from recipes import vla
+else:  # installed by pip
+    from .. import common
+    from ..common import Json, check
+    from ..recipes import vla
 
-ROOT = Path(__file__).resolve().parents[1]
 WARM_UP = 2  # steps that are not timed
 SHARED = "schedule=constant warmup_steps=0 log_every=1 eval_every=0 save_every=0 workers=0 micro_batch_size=0"
 
@@ -70,7 +76,7 @@ def measure(recipe: str, side: str, settings: list[str], steps: int, count_flops
     """Run one side in a new process, and return each train/ metric as an array over the steps."""
     with tempfile.TemporaryDirectory() as folder:
         if side and "=" not in side:
-            command = [str(ROOT / "tools/peers.py"), side, *settings]
+            command = [str(common.ROOT / "tools/peers.py"), side, *settings]
         else:
             command = [__file__, "--ours", recipe, *["count"] * count_flops, "--", *settings, *side.split()]
         command = [sys.executable, *command, f"steps={steps}", f"out_dir={folder}"]
@@ -87,7 +93,7 @@ def attention_flops(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
 
 def run_ours(recipe: str, count_flops: bool) -> None:
     """The recipe's own main(), printing its rows, and leaving before it would save."""
-    module, aten = common.need(f"recipes.{recipe}", "bench"), torch.ops.aten
+    module, aten = importlib.import_module(f"recipes.{recipe}"), torch.ops.aten
     formulas = {
         aten._scaled_dot_product_flash_attention_for_cpu: attention_flops,
         aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *x, **__: 2 * attention_flops(*x),
@@ -131,7 +137,7 @@ def write_large_clouds(folder: Path) -> None:
     """The demo's clouds are too small: ppt_learning records 8,192 points a frame."""
     rng, shapes = np.random.default_rng(0), {"point_cloud": (8192, 3), "state": (15,), "action": (7,)}
     for i in range(4):
-        np.savez(folder / f"{i}.npz", **{key: rng.random((16, *shape), "f") for key, shape in shapes.items()})  # type: ignore[arg-type, call-overload]
+        np.savez(folder / f"{i}.npz", **{key: rng.random((16, *shape), "f") for key, shape in shapes.items()})  # type: ignore[arg-type]
     (folder / "episodes.jsonl").write_text("".join(f'{{"arrays": "{i}.npz"}}\n' for i in range(4)))
 
 
@@ -139,7 +145,7 @@ def compare(recipe: str, data: str, options: argparse.Namespace, rate: float, to
     case = CASES[recipe]
     if recipe == "pointcloud_policy" and data == "demo":
         data = str(common.cached(common.Config(cache_dir="out/cache"), "large_clouds", [], [], write_large_clouds))
-    settings = [str(ROOT / f"configs/{recipe}_{case.config}.py"), *f"{SHARED} {case.settings}".split()]
+    settings = [str(common.ROOT / f"configs/{recipe}_{case.config}.py"), *f"{SHARED} {case.settings}".split()]
     settings += [f"data={data}", *options.set]
     steps, timed = options.steps + WARM_UP if options.steps else case.steps, slice(WARM_UP, None)
     sides = list(dict.fromkeys(side for pair in case.rows.values() for side in pair))
@@ -182,7 +188,7 @@ def tiny_vla_wait(data: str) -> None:
             began = time.perf_counter()
             measure("vla", "", settings, 1)
             seconds.append(time.perf_counter() - began)
-        decoding, steps = seconds[0] - seconds[1], common.need("recipes.vla", "bench").config["steps"]
+        decoding, steps = seconds[0] - seconds[1], vla.config["steps"]
         print(f"\nThe tiny VLA decodes its data in {decoding:.1f} s.")
         for side in ("workers=0", "workers=1"):
             rows = measure("vla", side, settings, 300)

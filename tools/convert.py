@@ -2,6 +2,7 @@
 
 python tools/convert.py speech LJSpeech-1.1 lj.jsonl
 python tools/convert.py speech cv-corpus/de/train.tsv de.jsonl
+python tools/convert.py responses lj.jsonl lj_continued.jsonl --llm HuggingFaceTB/SmolLM2-135M-Instruct
 python tools/convert.py episodes videos/ drawer --task "close the drawer"
 python tools/convert.py embed drawer drawer_embedded
 """
@@ -15,15 +16,20 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-import common
-from common import Json, check
-from recipes import reward_model, speech_lm, vla
+if TYPE_CHECKING or __package__ != "nanorecipes.tools":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+    from common import Json, check
+    from recipes import reward_model, speech_lm, vla
+else:  # installed by pip
+    from .. import common
+    from ..common import Json, check
+    from ..recipes import reward_model, speech_lm, vla
 
 
 def relative(file: Path, folder: Path) -> str:
@@ -158,8 +164,32 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
                     missing.append(file.name)
     lost = f"; left out {len(missing)} whose audio is missing, such as {missing[0]!r}" if missing else ""
     check(rows, f"{source[0]} has no row with audio{lost}; keep the table beside its audio files")
+    output.parent.mkdir(parents=True, exist_ok=True)
     speech_lm.write_jsonl(output, rows)
     print(f"wrote {len(rows)} clips to {output}{lost}")
+
+
+@torch.no_grad()
+def responses(source: Path, output: Path, llm: str, prompt: str, tokens: int) -> None:
+    """Copy a manifest, with an LLM's own reply to each transcript as its response. A row that has one keeps it."""
+    rows = [row | {"audio_filepath": relative(file, output.parent)} for _, file, row in speech_lm.read_manifest(source)]
+    cfg = common.Config(**speech_lm.config | {"llm": llm, "prompt": prompt, "max_new_tokens": tokens})
+    (device, bf16), assets = common.choose_device("auto", "auto"), speech_lm.describe_model(cfg)
+    with torch.device("meta"):
+        model = speech_lm.Model(cfg, assets, bf16)
+    common.fill(model, device, None, speech_lm.public_weights(model), speech_lm.init_tensor)
+    chat, empty = speech_lm.Chat(cfg, assets), [row for row in rows if row.get("text") and not row.get("response")]
+    for first in common.progress(range(0, len(empty), 16), "generating"):
+        some = empty[first : first + 16]
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            texts = speech_lm.replies(model, chat, [chat.reading(row.get("prompt", ""), row["text"]) for row in some])
+        for row, text in zip(some, texts, strict=True):
+            row |= {"prompt": row.get("prompt") or prompt, "response": text} if text else {}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    speech_lm.write_jsonl(output, [{key: x for key, x in row.items() if key != "audio"} for row in rows])
+    print(
+        f"wrote {output}, with a new response in {sum(bool(row.get('response')) for row in empty)} of {len(rows)} rows"
+    )
 
 
 # -------------------------------------------------------------------------------------------------------------- robots
@@ -217,7 +247,7 @@ def episodes(source: Path, output: Path, task: str) -> None:
 def embed(source: Path, output: Path, vision: str, text: str, frames: int) -> None:
     """An episode folder, to one that also has ReWiND's inputs: DINOv2 on each frame, MiniLM on the task."""
     videos, rows = reward_model.list_videos(source)[1], []
-    transformers, device = common.need("transformers", "dev"), "cuda" if torch.cuda.is_available() else "cpu"
+    transformers, device = common.need("transformers", "bench"), "cuda" if torch.cuda.is_available() else "cpu"
     with common.reading(f"the models {vision} and {text}"):
         processor = transformers.BitImageProcessorPil.from_pretrained(vision)
         tokenizer = transformers.AutoTokenizer.from_pretrained(text, trust_remote_code=False)
@@ -258,6 +288,10 @@ def main(arguments: list[str]) -> int:
     option = command(speech, "a dataset's folder, or its tables", "the manifest to write", "+")
     option("--text", default="", help="the transcript's column, where it is not plain which")
     option("--response", default="", help="the column of the wanted reply, such as a translation")
+    option = command(responses, "a manifest", "the manifest to write")
+    option("--llm", required=True, help="the LLM that will be trained to listen, by hub name or folder")
+    option("--prompt", default="Continue this text: <|audio|>", help="for rows without one; by default %(default)r")
+    option("--tokens", type=int, default=64, choices=range(1, 10_000), metavar="N", help="the longest reply")
     option = command(episodes, "a dataset's folder, or its table", "a new folder")
     option("--task", default="", help="the instruction, for every episode")
     option = command(embed, "an episode folder", "a new folder")

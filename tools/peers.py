@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,10 +19,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-import common
-from common import Batch, Config, Json
-from recipes import masked_lm, pointcloud_policy, reward_model, speech_lm, vla
+if TYPE_CHECKING or __package__ != "nanorecipes.tools":
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+    from common import Batch, Config, Json
+    from recipes import masked_lm, pointcloud_policy, reward_model, speech_lm, vla
+else:  # installed by pip
+    from .. import common
+    from ..common import Batch, Config, Json
+    from ..recipes import masked_lm, pointcloud_policy, reward_model, speech_lm, vla
 
 IGNORED = -100  # transformers' label for a place without a loss
 
@@ -139,7 +144,7 @@ class Ultravox(nn.Module):
         self.encoder = public("WhisperModel", cfg.encoder).encoder
         self.llm = public("AutoModelForCausalLM", cfg.llm).requires_grad_(False)
         sizes = self.encoder.config.d_model, cfg.projector_width, self.llm.config.hidden_size
-        self.projector, init_tensor = speech_lm.Projector(cfg.stack, *sizes), partial(speech_lm.init_tensor, taught={})
+        self.projector, init_tensor = speech_lm.Projector(cfg.stack, *sizes), speech_lm.init_tensor
         add_lora(self.encoder, cfg.lora_targets, init_tensor, cfg, "encoder.")
         initialise(self.projector, init_tensor, cfg, "projector.{}".format)
 
@@ -166,8 +171,7 @@ def ultravox(cfg: Config, run: common.Run) -> None:
             "frames": ours["frames"],
         }
 
-    assets = speech_lm.describe_model(cfg, run)
-    train_sets = speech_lm.load_data(cfg, speech_lm.Chat(cfg, assets), False)[0]
+    train_sets = speech_lm.load_data(cfg, run)[0]
     train(Ultravox(cfg), common.Stream(cfg, train_sets, collate), run)
 
 
@@ -210,7 +214,7 @@ def robometer(cfg: Config, run: common.Run) -> None:
             "targets": {key: ours[key] for key in ("progress", "success", "preference", "counts")},
         }
 
-    train_sets = reward_model.load_data(cfg, reward_model.describe_model(cfg, None))[0]
+    train_sets = reward_model.load_data(common.Config(**vars(cfg) | {"cache_features": False}), run)[0]
     train(Robometer(cfg), common.Stream(cfg, train_sets, collate), run)
 
 
@@ -223,7 +227,7 @@ class Vitra(nn.Module):
             cfg,
             vla.Head(cfg, vlm.config.text_config.hidden_size, assets["state_dim"], assets["action_dim"]),
         )
-        initialise(self, partial(vla.init_tensor, base={}), cfg)
+        initialise(self, vla.init_tensor, cfg)
         self.vlm, self.cognition = vlm, nn.Parameter(vlm.get_input_embeddings().weight[10].detach().clone())
 
     def forward(self, batch: Batch) -> Json:
@@ -266,7 +270,7 @@ def ppt_learning(cfg: Config, run: common.Run, job: str) -> None:
     )
     raw = torch.from_numpy(np.concatenate([arrays["cloud"][0][..., :3] for *_, arrays in episodes], dtype="f4"))
     model, domain, stream = recipe.Model(cfg, assets), frames.domain, common.Stream(cfg, [frames], recipe.collate)
-    common.fill(model, run.device, None, {}, recipe.init_tensor, cfg.seed)
+    common.fill(model, run.device, None, {}, recipe.init_tensor)
     if job != "our_chunk":
         kind = "epsilon" if cfg.target == "noise" else "sample"
         scheduler = common.need("diffusers", "bench").DDIMScheduler(
@@ -299,7 +303,7 @@ def ppt_learning(cfg: Config, run: common.Run, job: str) -> None:
         """Returns a number that stands for the actions, to compare as a loss is."""
         state = frames.array("state")[row]
         if job == "our_chunk":
-            policy = recipe.Policy(model, domain)
+            policy = recipe.Policy(model)
             policy.look({"point_cloud": raw[row].numpy(), "state": state})
             return float(np.square(recipe.plan([policy])).mean())
         sample = domain.inputs(np.random.default_rng(0), raw[[row], :1].numpy(), state[None], np.zeros(0))
