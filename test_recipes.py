@@ -70,11 +70,12 @@ def arguments(recipe, out, settings, smoke=True):
     return [str(ROOT / f"recipes/{recipe}.py"), *files, f"out_dir={out}", "device=cpu", *map(str, settings)]
 
 
-def run(recipe, out, *settings, status=0, smoke=True):
+def run(recipe, out, *settings, status=0, smoke=True, pictures=False):
     """Run a recipe in this process, which saves importing torch again."""
     module, stdout, stderr = importlib.import_module(f"recipes.{recipe}"), io.StringIO(), io.StringIO()
     with mock.patch("sys.argv", arguments(recipe, out, settings, smoke)), mock.patch("signal.signal"):
-        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        figure = mock.patch("common.figure", common.figure if pictures else lambda *_: None)  # slower than a smoke run
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr), figure:
             try:
                 code = common.launch(module.main, module.config, module.KEYS) or 0
             except SystemExit as stop:
@@ -115,6 +116,7 @@ torch.multiprocessing.set_start_method("fork", force=True)
 sys.argv = argv
 sys.path.insert(0, os.path.dirname(os.path.dirname(argv[0])))
 import common
+figure, common.figure = common.figure, lambda *_: None
 exec(fault)
 runpy.run_path(argv[0], run_name="__main__")
 """
@@ -177,8 +179,8 @@ def curve(out, key="train/loss"):
     return [(row["step"], row[key]) for row in rows(out) if key in row]
 
 
-def evaluation(recipe, out, *settings, smoke=True):
-    return json.loads(run(recipe, out, "mode=eval", *settings, smoke=smoke).splitlines()[-1])
+def evaluation(recipe, out, *settings, **options):
+    return json.loads(run(recipe, out, "mode=eval", *settings, **options).splitlines()[-1])
 
 
 def weights(folder):
@@ -197,7 +199,7 @@ def assert_same_run(a, b, tolerance=0.0):
 
 def unbroken(recipe):
     """The smoke run in one process, which the others are compared with."""
-    run(recipe, f"unbroken_{recipe}", "save_every=3")
+    run(recipe, f"unbroken_{recipe}", "save_every=3", pictures=True)
     return Path(f"unbroken_{recipe}")
 
 
@@ -510,12 +512,18 @@ def test_evaluation_is_repeatable_and_leaves_training_alone(recipe, tmp_path):
 
 
 @every_recipe
+def test_a_run_leaves_a_picture(recipe):
+    assert [path for path in unbroken(recipe).iterdir() if path.suffix in (".png", ".svg")]
+
+
+@every_recipe
 def test_a_large_final_is_sharded(recipe, tmp_path):
+    launch(recipe, tmp_path, "strategy=fsdp", "stop_after=3", ranks=2, fault="common.SHARD_BYTES = 30_000")
     with mock.patch("common.SHARD_BYTES", 30_000):
         run(recipe, tmp_path)
     index = common.read_json(tmp_path / "final/model.safetensors.index.json")["weight_map"]
     assert len(set(index.values())) > 2 and all(name in load_file(tmp_path / "final" / index[name]) for name in index)
-    assert evaluation(recipe, tmp_path) == evaluation(recipe, unbroken(recipe))
+    assert_same_run(tmp_path, unbroken(recipe), 1e-5)
 
 
 @every_recipe
@@ -2806,7 +2814,7 @@ def test_the_scores_of_a_perfect_and_of_a_constant_model(tmp_path):
     keys = "voc kendall_tau preference_accuracy confusion progress_wrong_instruction success_ap".split()
     for answers, expected in ((perfect, [1, 1, 1, 1, 0, 1]), (constant, [0, 0, 0.5, 0, 0.5, 2 / 22])):
         with mock.patch.object(reward_model, "answers", answers):
-            scores = evaluation("reward_model", tmp_path, *settings)
+            scores = evaluation("reward_model", tmp_path, *settings, pictures=True)
         assert [scores[f"val/{key}"] for key in keys] == pytest.approx(expected)
         assert (scores["val/progress_mae"] < 1e-9) == (answers is perfect) and scores["val/voc_blind"] > 0.99
     assert (tmp_path / "confusion_eval.png").exists()
@@ -2824,9 +2832,8 @@ def test_a_reward_is_the_same_online_offline_and_in_a_new_process(smolvlm, setti
     reward = reward_model.Reward(live[0].model.eval())  # the model that trained, never saved or loaded
     reward.reset("put the red block")
     online = np.array([reward(frame) for frame in reward_model.read_video(video)])
-    launch(
-        "reward_model", tmp_path, "mode=predict", f"input={video}", "task=put the red block", "strategy=fsdp", ranks=2
-    )
+    asked = ["mode=predict", f"input={video}", "task=put the red block", "strategy=fsdp"]
+    launch("reward_model", tmp_path, *asked, ranks=2, fault="common.figure = figure")
     ((_, row),) = reward_model.read_jsonl(tmp_path / "try_rewards.jsonl")
     assert np.array([row["progress"], row["success"]]).T == pytest.approx(online, abs=1e-4)
     assert len(set(row["progress"])) > 5 and (tmp_path / "try_rewards.png").exists()
@@ -3164,7 +3171,7 @@ def test_closed_loop_scores_and_their_controls(tmp_path):
 
     with mock.patch.object(pointcloud_policy, "sample_actions", expert):
         settings = [f"init_from={unbroken(POLICY)}", "env=demos.tabletop:CloudTabletop", "eval_scenes=13", "points=30"]
-        scores = evaluation(POLICY, tmp_path, *settings)
+        scores = evaluation(POLICY, tmp_path, *settings, pictures=True)
     assert scores["val/success"] == 1 and max(scores["val/success_wrong_cloud"], scores["val/success_replay"]) < 0.2
     assert (tmp_path / "rollouts_eval.png").exists() and (unbroken(POLICY) / "clouds.png").exists()
     for wins in (0, 9, 13):

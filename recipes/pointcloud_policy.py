@@ -137,6 +137,7 @@ USUAL_KEYS = {  # in the episode folder and the stores of DP3, ppt_learning and 
     "state": [["state"], ["obs/state"], ["obs/eef_pos", "obs/eef_quat", "obs/joint_pos", "obs/normalized_gripper_pos"]],
     "action": [["action"], ["actions"]],
 }
+META_WORLD = "metaworld:"  # a source that starts so is that task's demonstrations
 Episode = tuple[str, str, dict[str, list[np.ndarray]]]  # its place, for messages; its group, for the split; its arrays
 
 
@@ -253,9 +254,6 @@ def write_cache(episodes: Iterator[Episode], cfg: Config, folder: Path) -> None:
         index["groups"].append(group)
     check(index["lengths"], "the dataset has no frames; name one that does")
     common.write_json(folder / "index.json", index)
-
-
-META_WORLD = "metaworld:"  # a source that starts so is that task's demonstrations
 
 
 def sources_of(cfg: Config) -> dict[str, float]:
@@ -874,8 +872,8 @@ class Policy:
     """
 
     def __init__(self, model: Model, domain: str = "") -> None:
-        self.model, self.domain = model, pick_domain(model.cfg, model.assets, domain)
-        self.cfg = self.domain.cfg
+        self.domain = pick_domain(model.cfg, model.assets, domain)
+        self.model, self.cfg = model, self.domain.cfg
         self.reset()
 
     @classmethod

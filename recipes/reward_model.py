@@ -521,7 +521,8 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Episodes], dict[str, E
     new = [word for word, _ in found.most_common() if word not in assets["words"]]
     assets["words"] = (assets["words"] + new)[: TINY_VOCABULARY - 1]  # after those that the weights know
     for data in [*train_sets, *val_sets.values()]:
-        changed = common.differences(assets.setdefault("layout", data.layout), data.layout, data.layout)
+        assets.setdefault("layout", data.layout)
+        changed = common.differences(assets["layout"], data.layout, data.layout)
         check(not changed, f"these episodes were embedded otherwise than the model's ({changed}); embed them alike")
         data.prompt = Prompt(cfg, assets)
         if cfg.freeze_vision and cfg.cache_features and cfg.features == "tower":

@@ -86,7 +86,7 @@ config = {
     "lora_rank": 0,  # above 0: freeze the decoder and train adapters of this rank on its linear layers
     "lora_alpha": 16.0,  # an adapter's output is scaled by lora_alpha / lora_rank
     # Training
-    "steps": 3400,  # optimizer steps
+    "steps": 4000,  # optimizer steps
     "epochs": 0.0,  # or passes over the data; the one set later wins
     "batch_size": 32,  # samples in one optimizer step, over all processes
     "lr": 2e-3,  # peak rate of the backbone
