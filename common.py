@@ -54,7 +54,7 @@ Batch = dict[str, Any]
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
 ROOT = Path(__file__).parent  # of the repository, of the installed package, or of a copy
-FORMAT = 1  # of checkpoints and final/; the sample order is part of it
+FORMAT = 2  # of checkpoints and final/; the sample order is part of it
 SHARD_BYTES = 500_000_000  # the size of one file of weights, and so about the most that a rank gathers
 FREE_SPACE = "Earlier checkpoints are safe: free space, run again"
 LONGEST_LINE = 10_000_000  # characters in one line of a user's text file
@@ -97,6 +97,12 @@ def lines(file: TextIO) -> Iterator[str]:
 def read_json(path: Path) -> Any:
     with reading(path):
         return json.loads(path.read_bytes())
+
+
+def read_config(folder: Path) -> Json:
+    """A public model's config.json, without its nulls: they stand for defaults."""
+    with reading(path := folder / "config.json"):
+        return json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: {k: v for k, v in pairs if v is not None})
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -309,9 +315,8 @@ def lr_factor(run: "Run", step: int) -> float:
 def choose_device(device: str, precision: str) -> tuple[torch.device, bool]:
     """This rank's device, and whether to compute in bf16."""
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
-        return torch.device(
-            "cpu"
-        ), torch.cpu._is_avx512_bf16_supported() if precision == "auto" else precision == "bf16"
+        bf16 = torch.cpu._is_avx512_bf16_supported() if precision == "auto" else precision == "bf16"
+        return torch.device("cpu"), bf16
     index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     check(index < gpus, f"device=cuda needs a GPU for each process and there are {gpus}; try device=cpu")
     torch.cuda.set_device(index)
@@ -351,6 +356,7 @@ def distribute(run: "Run", model: Any, init_tensor: "Init", base: "Weights") -> 
         if cfg.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if cfg.compile:
+            torch._dynamo.config.recompile_limit = 64  # all blocks share it: with and without gradients, a cache, ...
             block.forward = torch.compile(block.forward, dynamic=True)  # lengths differ from batch to batch
     sharded = cfg.strategy != "ddp" and dist.is_initialized()
     if run.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
@@ -670,7 +676,8 @@ def read_saved(folder: Path) -> SimpleNamespace:
     with reading(path):
         info = read_json(path).get("nanorecipes")
         check(info, f"{folder} is not a checkpoint or final/ of ours; for public weights, see --help")
-        check(info["format"] <= FORMAT, f"{folder} has format {info['format']}; upgrade nanorecipes to read it")
+        formats = f"{folder} has format {info['format']}, and this version reads {FORMAT}"
+        check(info["format"] == FORMAT, f"{formats}; use the nanorecipes that wrote it")
         for name, expected in info["files"].items():
             whole = (folder / name).parent == folder and (folder / name).is_file()
             check(whole and checksum(folder / name) == expected, f"{folder / name} is missing or damaged; restore it")
@@ -754,15 +761,18 @@ def write_weights(tensors: dict[str, Tensor], folder: Path) -> Json:
     names = [f"model-{i + 1:05d}-of-{len(groups):05d}" if len(groups) > 1 else "model" for i in range(len(groups))]
     files, sums = [folder / f"{name}.safetensors" for name in names], {}
     for first in range(0, len(groups), WORLD_SIZE):
-        turns = enumerate(groups[first : first + WORLD_SIZE])
-        gathered = ((rank, name, whole(tensors[name].detach())) for rank, group in turns for name in group)
-        if mine := {name: tensor.cpu().contiguous() for rank, name, tensor in gathered if rank == RANK}:
+        mine = {}
+        for rank, group in enumerate(groups[first : first + WORLD_SIZE]):
+            for name in group:
+                tensor = whole(tensors[name])  # under FSDP, every rank must take part
+                if rank == RANK:
+                    mine[name] = tensor.cpu().contiguous()
+        if mine:
             try:
                 save_file(mine, path := files[first + RANK], {"format": "pt"})
             except (SafetensorError, OSError) as error:
                 raise UserError(f"cannot write {path} ({error}). {FREE_SPACE}") from None
             sums[path.name] = checksum(path)
-        del mine
     if RANK == 0 and len(groups) > 1:
         index = {name: file.name for file, group in zip(files, groups, strict=True) for name in group}
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
@@ -865,7 +875,7 @@ class Run:
         elif self.cfg.resume_from:
             taken += [key for key in cfg if key not in RUN_KEYS and key not in keys.free]
         else:
-            taken, fixed = taken if self.cfg.init_from else [], keys.base
+            taken, fixed = (taken if self.cfg.init_from else []), keys.base
         cfg.update({key: saved.config[key] for key in taken if key in saved.config and key not in given})
         if self.own:  # resume() looks at the length, and at the content of the data
             fixed = [key for key in cfg if key not in {*FREE_KEYS, *keys.free, "steps", "epochs", "data"}]
@@ -884,7 +894,9 @@ class Run:
     def output(self, ending: str) -> Path:
         """Where mode=predict writes."""
         source = Path(self.cfg.input).expanduser().resolve()
-        path = Path(self.cfg.output or self.out_dir / f"{source.name.split('.')[0]}_{ending}").expanduser()
+        path = Path(
+            self.cfg.output or self.out_dir / f"{Path(source.name.removesuffix('.gz')).stem}_{ending}"
+        ).expanduser()
         check(path.resolve() != source, f"output={path} is the input; choose another name")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -1035,7 +1047,7 @@ class Run:
         row = {
             "loss": sum(terms.values()),
             **{f"loss_{key}": value for key, value in terms.items() if len(terms) > 1},
-            "lr": self.optimizer.param_groups[0]["lr"],
+            "lr": self.cfg.lr * lr_factor(self, step - 1),
             "grad_norm": whole(grad_norm).item(),
             "step_s": window["seconds"] / window["steps"],
             **{f"{key}_per_s": window[key] / window["seconds"] for key in amounts},

@@ -818,7 +818,9 @@ def test_the_benchmark_prints_its_table_and_refuses_other_losses(tmp_path, capsy
     store = write_store(tmp_path / "a.zarr", cloud_arrays())
     arguments = [f"{POLICY}={store}", "--rounds=1", "--steps=1", "--set", "points=8", "head_widths=[8]"]
     assert bench.main(arguments) == 0 and capsys.readouterr().out.count("×") == 2
-    assert bench.main([*arguments, "jitter=0.5"]) == 2 and "different losses" in capsys.readouterr().err
+    assert bench.main([*arguments, "jitter=0.5"]) == 2 and "--set takes" in capsys.readouterr().err
+    with mock.patch.object(bench, "SETTABLE", ["points", "head_widths", "jitter"]):  # which the peer ignores
+        assert bench.main([*arguments, "jitter=0.5"]) == 2 and "different losses" in capsys.readouterr().err
 
 
 # ----------------------------------------------------------------------------------------- reading, copying, installing
@@ -1024,13 +1026,91 @@ def test_the_documented_edit_for_a_new_metric(tmp_path):
 
 # ---------------------------------------------------------------------------------------------------- the stored format
 
-# What users have stored with format 1 must go on opening. If one of these fails, raise common.FORMAT and add a migration.
+# What users have stored must go on opening. A change that fails here needs a new common.FORMAT, and a migration.
 STORED_FIELDS = "format method step steps config assets data source scores metrics_bytes exported left_out files"
-PINNED = {}
+STORED_KEYS = """data val_data max_samples val_max_samples width steps epochs batch_size lr min_lr_ratio warmup_steps
+    schedule weight_decay betas grad_clip seed eval_every best_metric mode input output out_dir overwrite cache_dir
+    init_from resume_from stop_after micro_batch_size strategy device precision compile activation_checkpointing
+    workers log_every save_every keep_last keep_best wandb wandb_args wandb_artifacts tensorboard"""
+PINNED = {
+    "masked_lm": {
+        "keys": """demo_proteins sequence_column max_length mask_rate pretrained layers heads token_dropout
+            lora_rank lora_alpha dms wild_type predict""",
+        "names": """adam attention_norm bias blocks down embed exp_avg exp_avg_sq head_bias head_dense head_norm
+            key mlp_norm norm out query step up value weight""",
+        "shapes": 16739699020997999892,
+        "assets": "architecture revision",
+        "asset_fields": 374475597342991063,
+        "data": [["3d701ff97dc406eb", 11, 11]],
+        "order": [9, 8, 4, 3, 1, 10, 2, 7],
+        "losses": [3.4661, 3.0952],
+    },
+    "pointcloud_policy": {
+        "keys": """task demos wide domains cloud_keys state_keys action_keys crop points colour jitter
+            point_dropout state_noise history chunk past_actions cloud_widths tokens layers heads head head_widths
+            target freeze_trunk ema ddim_steps execute env eval_scenes domain""",
+        "names": """adam attention attention_norm bias bias_k bias_v cloud cloud_tokens down ema embed_t exp_avg
+            exp_avg_sq film first heads in_proj_bias in_proj_weight k layers middle mlp mlp_norm modalities out
+            out_proj output per_point q queries second skip state state_tokens stems step trunk up v weight""",
+        "shapes": 7588657904087422798,
+        "assets": "domains trained",
+        "asset_fields": 12485838638114100385,
+        "data": [["28a3f00729382e08", 100, 100]],
+        "order": [69, 46, 38, 13, 81, 67, 72, 95],
+        "losses": [0.2858, 0.3031],
+    },
+    "reward_model": {
+        "keys": """demo_episodes episode_frames success_cutoff target pair_share pairs singles whole_share model
+            backbone features clip_frames image_size patch_size layers heads bins lora_rank lora_alpha freeze_vision
+            cache_features caption_weight dropout task""",
+        "names": """adam bias caption down_proj embed_tokens exp_avg exp_avg_sq eyes fc1 fc2 gate_proj heads
+            input_layernorm k_proj layer_norm1 layer_norm2 layers markers norm o_proj out_proj patch_embedding
+            position_embedding post_attention_layernorm post_layernorm preference progress q_proj reader step success
+            up_proj v_proj weight""",
+        "shapes": 16025450715607151982,
+        "assets": "image_tokens layout revision text vision words",
+        "asset_fields": 3980487366812927544,
+        "data": [["4816c6acb1d67957", 9, 9]],
+        "order": [0, 8, 4, 3, 1, 6, 2, 7],
+        "losses": [3.8037, 3.7516],
+    },
+    "speech_lm": {
+        "keys": """max_seconds demo_clips stretch prompt system examples max_reply_tokens encoder llm text_steps
+            stack projector_width encoder_tuning llm_tuning lora_rank lora_alpha lora_targets loss temperature
+            end_weight max_new_tokens bleu""",
+        "names": """adam bias conv1 conv2 down_proj embed_positions embed_tokens encoder exp_avg exp_avg_sq fc1
+            fc2 final_layer_norm gate_proj input_layernorm k_proj layer_norm layers linear_1 linear_2 llm lm_head
+            ln_mid ln_pre norm o_proj out_proj post_attention_layernorm projector q_proj self_attn_layer_norm step
+            up_proj v_proj weight""",
+        "shapes": 12998702413171437593,
+        "assets": "encoder llm",
+        "asset_fields": 16630715621792118246,
+        "data": [["3b460b8b0cc74b4d", 11, 11]],
+        "order": [9, 8, 4, 3, 1, 10, 2, 7],
+        "losses": [5.6137, 4.3381],
+    },
+    "vla": {
+        "keys": """demo_episodes cameras state_keys action_keys relative relative_dims min_std crop jitter
+            state_noise state_dropout instruction_dropout backbone image_size patch_size layers fov head_width
+            head_layers head_heads chunk action_dim state_dim target lora_rank lora_alpha head_lr freeze_steps
+            freeze_vision diffusion_repeats noise_bias cognition_dropout guidance ddim_steps execute env eval_scenes
+            robot""",
+        "names": """adam attention_norm backbone bias cognition down_proj embed_action embed_state embed_t
+            embed_tokens embed_z exp_avg exp_avg_sq fc1 fc2 gate_proj head k_norm k_proj layer_norm1 layer_norm2
+            layers mlp mlp_norm modulation norm null_z o_proj out out_proj output patch_embedding position_embedding
+            positions post_layernorm projector q_norm q_proj qkv step tower up_proj v_proj weight""",
+        "shapes": 15037409408276398436,
+        "assets": "action_dim cameras family image_tokens revision robots state_dim text vision words",
+        "asset_fields": 16362349037244948568,
+        "data": [["3ae9267d5cc55672", 100, 100]],
+        "order": [69, 46, 38, 13, 81, 67, 72, 95],
+        "losses": [0.8903, 0.5835],
+    },
+}
 
 
 def stored_form(recipe, folder):
-    """Of a smoke run on users_data. Names are listed without their numbers, and the hash covers those and the shapes."""
+    """Of a smoke run on users_data. "names" has the words in the tensors' names; "shapes" hashes those in full."""
     run(recipe, out := folder / "run", f"data={users_data(recipe, folder)}")
     checkpoint, final = (common.read_weights(path) for path in (common.checkpoints(out)[-1], out / "final"))
     info = common.read_json(out / "final/config.json")["nanorecipes"]
@@ -1050,10 +1130,13 @@ def stored_form(recipe, folder):
 @cases("recipe", SHIPPED)
 def test_the_stored_format_is_pinned(recipe, tmp_path):
     (info, found), pinned = stored_form(recipe, tmp_path), dict(PINNED[recipe])
-    assert info["format"] == 1 and list(info) == STORED_FIELDS.split()
+    assert info["format"] == 2 and list(info) == STORED_FIELDS.split()
     assert set(info["config"]) >= {*pinned.pop("keys").split(), *STORED_KEYS.split()}
     assert found.pop("losses") == pytest.approx(pinned.pop("losses"), rel=2e-3)
     assert found == pinned | {"names": " ".join(pinned["names"].split())}
+    for number in (1, 3):
+        common.write_json(tmp_path / "run/final/config.json", {"nanorecipes": info | {"format": number}})
+        assert f"has format {number}" in refused(recipe, tmp_path / "run", "mode=eval")
 
 
 # ---------------------------------------------------------------------------------------------------- the large configs
@@ -1563,7 +1646,7 @@ def test_an_episode_list_as_people_save_it(tmp_path):
     [
         ({"action": np.full((12, 2), np.nan)}, None, r"line 1 \(0.npz\) has NaN"),
         ({"action": np.zeros((11, 2))}, None, "12 frames, 12 states and 11 actions"),
-        ({"frames": np.zeros((12, 3, 48, 48), "u1")}, None, "height, width, 3"),
+        ({"frames": np.zeros((12, 3, 48, 48), "u1")}, None, "line 1 .*height, width, 3"),
         ({"frames": np.zeros((12, 1, 8193, 3), "u1")}, None, "8,192"),
         ({"state": None}, None, "set state_keys"),
         ({"action_mask": np.zeros((12, 2))}, None, "every action .* is masked"),
@@ -2268,6 +2351,22 @@ def test_only_what_trains_is_saved_and_fsdp_agrees(towers, settings, saved, tmp_
     assert "llm=" in refused("speech_lm", tmp_path / "c", f"init_from={tmp_path / 'b'}", "llm=tiny")
 
 
+def test_the_demo_as_val_data_has_the_other_voices():
+    scores = partial(evaluation, "speech_lm", "unused", f"init_from={unbroken('speech_lm')}")
+    assert scores("val_data=demo")["val/loss"] == scores()["val/loss"]
+
+
+def test_a_null_in_a_public_config_stands_for_the_default(smolvlm, towers, tmp_path):
+    nulls = dict.fromkeys(["head_dim", "num_key_value_heads", "rope_parameters", "rope_scaling"])
+    config = common.read_json(smolvlm / "config.json")
+    common.write_json(tmp_path / "config.json", config | {"text_config": config["text_config"] | nulls})
+    texts = [vla.describe_model(vla_config(backbone=str(tmp_path), image_size=16))["text"]]
+    texts.append(reward_model.describe_model(reward_config(backbone=str(tmp_path)))["text"])
+    common.write_json(tmp_path / "config.json", common.read_json(towers / "qwen2/config.json") | nulls)
+    texts.append(speech_lm.describe_model(common.Config(**speech_lm.config | {"llm": str(tmp_path)}))["llm"])
+    assert [(text["head_dim"], text["num_key_value_heads"]) for text in texts] == [(16, 4), (16, 4), (8, 4)]
+
+
 def test_speech_models_that_do_not_fit_are_refused(towers, tmp_path):
     assert "is a llama model" in refused("speech_lm", tmp_path, f"encoder={towers / 'llama'}")
     assert "is a whisper model" in refused("speech_lm", tmp_path, f"llm={towers / 'whisper'}")
@@ -2505,9 +2604,8 @@ def test_the_scores_of_a_model_that_hears_well(tmp_path):
 def test_predictions_and_responses(towers, tmp_path):
     path, out = manifest(tmp_path / "data", [{"text": "one"}, {"text": "two", "response": "mine"}]), tmp_path / "run"
     settings = [f"llm={towers / 'qwen3'}", "llm_tuning=lora", "prompt=Go on: <|audio|>", "max_new_tokens=5"]
-    options = [f"--llm={towers / 'qwen3'}", "--prompt=Go on: <|audio|>", "--tokens=5"]
-    with mock.patch("common.choose_device", return_value=(torch.device("cpu"), False)):
-        assert convert.main(["responses", str(path), str(out / "clips_responses.jsonl"), *options]) == 0
+    filling = ["responses", str(path), str(out / "clips_responses.jsonl"), "precision=fp32"]
+    assert convert.main(filling) == 2 and convert.main([*filling, *settings]) == 0
     model, chat = speech_model("tiny", towers / "qwen3", max_new_tokens=5)
     own = speech_lm.replies(model, chat, [chat.reading("Go on: <|audio|>", "one")])[0]
     filled = clips_in(out / "clips_responses.jsonl")
@@ -3056,6 +3154,9 @@ def test_leaving_out_the_points_that_win_no_maximum_changes_no_gradient():
     )
     torch.testing.assert_close(few, every)
     assert sizes[-2:] == [8, 100]
+    with torch.autocast("cpu", torch.bfloat16):  # it must not reuse the weights that it cast without a gradient
+        stems.train()(part).float().square().sum().backward()
+    assert all(parameter.grad.any() for parameter in stems.per_point.parameters())
 
 
 @cases("chunk, widths", [(1, [8]), (3, [8, 16]), (7, [8, 8, 16]), (16, [8, 8, 8, 8])])

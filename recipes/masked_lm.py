@@ -390,7 +390,7 @@ def describe_model(cfg: Config) -> Json:
     revision, stored = None, []
     if cfg.pretrained:
         folder, revision = common.find_model(cfg.pretrained)
-        public = common.read_json(folder / "config.json")
+        public = common.read_config(folder)
         kind = [public.get(key) for key in ("model_type", "position_embedding_type", "vocab_size")]
         esm2 = kind == ["esm", "rotary", len(VOCABULARY)] and not public.get("emb_layer_norm_before")
         check(esm2, f"{cfg.pretrained} is not an ESM-2 (it is {kind}); try pretrained=facebook/esm2_t6_8M_UR50D")

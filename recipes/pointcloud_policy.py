@@ -505,8 +505,8 @@ class Stems(nn.Module):
         """(B, H, P, C) and (B, H, S) -> (B, 2, H, tokens, D)"""
         points = part["cloud"].flatten(0, 1)
         if self.training and points.shape[1] > 4 * self.cloud.in_features:
-            # Only the points that win a maximum get a gradient, so find those first and leave the others out.
-            with torch.no_grad():
+            # Only the points that win a maximum get a gradient. In a large cloud it pays to find those first.
+            with torch.no_grad():  # a few clouds at a time, for the memory's sake
                 winners = torch.cat(
                     [self.per_point(some).max(dim=1).indices for some in points.split(64 if points.is_cuda else 1)]
                 )
@@ -856,8 +856,6 @@ def evaluate(model: Model, val_sets: dict[str, Frames], run: common.Run) -> dict
     for name, domain, make_env in simulators(cfg) if cfg.eval_scenes else []:
         check(not domain or cfg.domain or domain in known, f"the weights know {known}, not {domain}; set domain=")
         scores[name] = scores.get(name, {}) | closed_loop(Policy(model, domain), make_env, run, name)
-    if cells := [(frames.domain.name, frames.array("cloud")[frames.rows[:1]]) for frames in val_sets.values()]:
-        common.figure(run.path("clouds", ".png"), 4 * len(cells), 4, partial(draw_clouds, cells))
     return scores
 
 
@@ -964,6 +962,8 @@ def main(cfg: Config, run: common.Run) -> None:
     optimizer = torch.optim.AdamW(param_groups(model, cfg), betas=tuple(cfg.betas), fused=True)
     stream = common.Stream(Config(**vars(cfg) | {"data": sources_of(cfg)}), train_sets, collate)
     step = run.resume(model, optimizer, stream)
+    cells = [(frames.domain.name, frames.array("cloud")[frames.rows[:1]]) for frames in train_sets]
+    common.figure(run.path("clouds", ".png"), 4 * len(cells), 4, partial(draw_clouds, cells))
     loader = common.train_loader(run, stream, step)
     while not run.stopping(step):
         if run.eval_due(step):

@@ -46,10 +46,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
     import common
-    from common import Batch, Config, Json, UserError, check
+    from common import Batch, Config, Json, check
 else:  # installed by pip
     from .. import common
-    from ..common import Batch, Config, Json, UserError, check
+    from ..common import Batch, Config, Json, check
 
 config = {
     # Data
@@ -167,9 +167,7 @@ def read_video(path: Path, start: float = 0.0) -> Iterator[np.ndarray]:
 def resize(image: np.ndarray, size: int) -> np.ndarray:
     """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
     if image.dtype != np.uint8 or image.shape[2:] != (3,) or not 0 < min(image.shape) <= max(image.shape) <= 8192:
-        raise UserError(
-            f"an image is {image.dtype} {image.shape}; make it uint8 (height, width, 3), up to 8,192 a side"
-        )
+        raise ValueError(f"{image.dtype} {image.shape} is not uint8 (height, width, 3), of at most 8,192 a side")
     if image.shape[:2] == (size, size):
         return image
     pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
@@ -220,8 +218,7 @@ def read_frames(file: Path, camera: str = "frames") -> Iterable[np.ndarray]:
         return read_video(file)
     with common.reading(file), np.load(file) as held:
         frames = held[camera if camera in held else next(iter(held)) if len(held) == 1 else "frames"]
-    rgb = frames.dtype == np.uint8 and frames.shape[3:] == (3,)
-    check(rgb, f"{file}: frames must be uint8, of shape (frames, height, width, 3)")
+    check(frames.ndim == 4, f"{file}: frames must be uint8, of shape (frames, height, width, 3)")
     return frames
 
 
@@ -266,7 +263,8 @@ def write_cache(videos: list[Video], cfg: Config, folder: Path) -> None:
                 inputs, count = list(vectors[thin(len(vectors), cfg.episode_frames)]), len(vectors)
             else:
                 frames, count = some_frames(video, cfg.episode_frames)
-                inputs = [resize(frame, cfg.image_size) for frame in frames]
+                with common.reading(video.file):
+                    inputs = [resize(frame, cfg.image_size) for frame in frames]
             if count < 3:
                 index["skipped"] += 1
                 continue
@@ -339,7 +337,7 @@ class Episodes:
         self.cfg, self.sentences, self.skipped = cfg, index["sentences"], index["skipped"]
         self.layout: Json = index["layout"]
         self.inputs = (folder / "inputs", "uint8" if cfg.features == "tower" else "float32", *self.layout["shape"])
-        self.pixels = self.inputs  # for pictures, should cache_features replace those
+        self.pixels = self.inputs  # kept for pictures: cache_features replaces the inputs
         self.fingerprint, start = (folder / "fingerprint").read_text(), 0
         for e in index["episodes"]:
             e["start"], start = start, start + e["length"]
@@ -398,8 +396,8 @@ class Episodes:
             return {name: Clip(index, frames) for name, frames in plays.items()}
 
         own, paired = cut(index), rng.random() < cfg.pair_share
-        pools = [self.won[e["data_source"]], self.won[ANY_SOURCE]][rng.integers(2) :]  # half the time, its own first
-        others = next(filter(None, ([task for task in pool if task != e["task"]] for pool in pools)), [])
+        near, far = ([task for task in self.won[x] if task != e["task"]] for x in (e["data_source"], ANY_SOURCE))
+        others = far if rng.integers(2) or not near else near  # half the time, tasks from the same source
         possible = {"worse": rivals, "other_task": others, "wrong_instruction": others}
         ways = {way: w for way, w in (cfg.pairs if paired else cfg.singles).items() if w and possible.get(way, True)}
         way = str(rng.choice(list(ways), p=np.array([*ways.values()]) / sum(ways.values()))) if ways else "forward"
@@ -478,11 +476,12 @@ def padded(rows: list[list[int]]) -> Tensor:
 
 
 def collate(samples: list[Json]) -> Batch:
-    """A clip and its rewound rival have frames in common, so the batch holds each frame once."""
+    """A clip and its rewound rival have frames in common, so the batch holds each picture once."""
     sizes = torch.tensor([len(sample["clips"]) for sample in samples])
     shown = [frame for sample in samples for clip in sample["clips"] for frame in clip]
     first: dict[bytes, int] = {}
-    kept, numbers = np.unique([first.setdefault(x.tobytes(), i) for i, x in enumerate(shown)], return_inverse=True)
+    copy_of = [first.setdefault(x.tobytes(), i) if x.dtype == np.uint8 else i for i, x in enumerate(shown)]
+    kept, numbers = np.unique(copy_of, return_inverse=True)
     batch: Batch = {
         "frames": torch.from_numpy(np.stack([shown[i] for i in kept])),  # (F, P, P, 3), or their features
         "clips": torch.from_numpy(numbers).view(int(sizes.sum()), -1),  # (C, T), in F
@@ -542,7 +541,7 @@ def describe_model(cfg: Config) -> Json:
     shuffle, revision = max(cfg.image_size // cfg.patch_size // 2, 1), None
     if cfg.backbone != "tiny":
         folder, revision = common.find_model(cfg.backbone)
-        public = common.read_json(folder / "config.json")
+        public = common.read_config(folder)
         vision, text = public.get("vision_config", {}), public.get("text_config", {})
         kind, shuffle = f"{public.get('model_type')}/{text.get('model_type', 'llama')}", public.get("scale_factor", 2)
         check(kind in ("idefics3/llama", "smolvlm/llama"), f"{cfg.backbone} is a {kind} model; backbone takes SmolVLM")
@@ -553,7 +552,7 @@ def describe_model(cfg: Config) -> Json:
     text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     text.setdefault("num_key_value_heads", text["num_attention_heads"])
     side = vision["patch_size"] * shuffle
-    check(cfg.image_size % side == 0, f"image_size must be a multiple of {side}, such as {vision['image_size']}")
+    check(cfg.image_size % side == 0, f"image_size={cfg.image_size} must be a multiple of {side} for this backbone")
     tokens = (cfg.image_size // side) ** 2
     return {"revision": revision, "vision": vision, "text": text, "image_tokens": tokens, "words": []}
 
@@ -664,7 +663,7 @@ class Robometer(nn.Module):
     def __init__(self, text: Config, cfg: Config) -> None:
         super().__init__()
         self.text, self.embed_tokens = text, nn.Embedding(text.vocab_size, text.hidden_size)
-        self.markers = nn.Embedding(-PAD, text.hidden_size)  # PROG, SPLIT, PREF. SmolVLM's spare tokens are all alike
+        self.markers = nn.Embedding(5, text.hidden_size)  # for the ids -1 to -5. SmolVLM's spare tokens are all alike
         self.layers = nn.ModuleList(DecoderBlock(text, cfg) for _ in range(text.num_hidden_layers))
         self.norm = nn.RMSNorm(text.hidden_size, text.rms_norm_eps)
 
@@ -678,6 +677,7 @@ class Robometer(nn.Module):
         cos, sin = angles.cos(), angles.sin()  # (L, head size)
         for layer in self.layers:
             x = layer(x, cos, sin)
+        # Sorting brings the places of the PROG tokens to the front, and the first T are clip A's.
         progs, last = (ids != PROG).int().argsort(dim=1, stable=True), (ids != PAD).sum(dim=1, keepdim=True) - 1
         x = self.norm(x.take_along_dim(torch.cat([progs[:, : seen.shape[1]], last], dim=1)[..., None], dim=1))
         return x[:, :-1], x[:, -1]
@@ -742,7 +742,7 @@ class Model(nn.Module):
             parameter.requires_grad = bool(re.search("lora|markers", name) or not (cfg.lora_rank or frozen_words))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Logits: progress (B, T, K), success (B, T), preference (B,), and for training caption (C, T, words)."""
+        """Logits: progress (B, T, K), success (B, T), preference (B,), and for training caption (C, T, vocabulary)."""
         seen = batch["frames"]
         if seen.dtype == torch.uint8:  # pixels, not features
             seen = self.eyes(seen)
@@ -770,7 +770,9 @@ def public_weights(model: Model) -> common.Weights:
         r".*text_model\.": "reader.",
         r"self_attn\.|mlp\.": "",
     }
-    needed = [name for name in model.state_dict() if re.match(r"eyes|.*(embed_tokens|_proj\.weight|layernorm)", name)]
+    needed = [
+        name for name in model.state_dict() if re.match(r"eyes|.*(embed_tokens|_proj\.weight|norm\.weight)", name)
+    ]
     needed = [name for name in needed if model.cfg.model == "robometer" or "reader.layers" not in name]
     return common.read_public(model.cfg.backbone, model.assets["revision"], renames, needed)
 
@@ -986,7 +988,8 @@ class Reward:
         if self.cfg.features == "arrays":
             check(list(frame.shape) == self.layout["shape"], f"a frame must be an embedding of {self.layout['shape']}")
         else:
-            frame = resize(frame, self.cfg.image_size)
+            with common.reading("the frame"):
+                frame = resize(frame, self.cfg.image_size)
         frames = torch.tensor(frame.copy()[None], device=next(self.model.heads.parameters()).device)
         self.seen.append(self.model({"frames": frames})["features"][0].cpu().numpy())
 
@@ -1023,8 +1026,9 @@ def predict(model: Model, run: common.Run) -> None:
     output = run.output("rewards.jsonl")
 
     def label(video: Video) -> Json:
-        given = read_vectors(video) if cfg.features == "arrays" else None
-        curve = reward.curve(*given or (read_frames(video.file, video.camera), video.row["task"]))
+        given = cfg.features == "arrays"
+        frames, task = read_vectors(video) if given else (read_frames(video.file, video.camera), video.row["task"])
+        curve = reward.curve(frames, task)
         check(len(curve), f"{video.file} has no frames; name one that has")
         progress, success = curve.T.round(4).tolist()
         if alone and not given:

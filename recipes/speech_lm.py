@@ -437,9 +437,7 @@ def collate(samples: list[Json]) -> Batch:
         batch["mel"] = nn.utils.rnn.pad_sequence(chunks, batch_first=True)  # (C, F, M)
         batch["frames"] = torch.tensor([len(chunk) for chunk in chunks])
         sizes = torch.tensor([size for sample in samples for size in sample["sizes"]])
-        batch["heard"] = (
-            within(sizes, int(sizes.max())).flatten().nonzero()[:, 0]
-        )  # the audio tokens that are no padding
+        batch["heard"] = within(sizes, int(sizes.max())).flatten().nonzero()[:, 0]  # audio tokens that are no padding
     batch["labels"] = torch.tensor([token for reply in replies for token in reply])  # (N,)
     batch["ends"] = torch.tensor([len(reply) for reply in replies]).cumsum(0) - 1  # (B,), in N
     return batch | {"counts": {"reply": len(batch["labels"]), "end": len(samples)}}
@@ -449,9 +447,12 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Clips], dict[str, Clip
     """The training sets, the validation sets by name, and the assets: all that the weights need beside them."""
     assets = run.saved.assets if run.saved else describe_model(cfg)
     chat = Chat(cfg, assets)
+    if cfg.mode == "prepare" and assets["llm"].get("words"):
+        taught_llm(cfg, assets)
     train_sets, val_sets = common.data_sets(cfg, partial(Clips, chat))
-    if cfg.data == "demo" and "" in val_sets and not cfg.val_data:
-        val_sets["largest"] = Clips(chat, "demo", "largest", cfg.val_max_samples)
+    demos = {name: "held out" for name, path in common.val_sources(cfg.val_data).items() if path == "demo"}
+    demos |= {"largest": "largest"} if "demo" in common.sources(cfg.data) and not cfg.val_data else {}
+    val_sets |= {name: Clips(chat, "demo", part, cfg.val_max_samples) for name, part in demos.items() if val_sets}
     return train_sets, val_sets, assets
 
 
@@ -478,13 +479,13 @@ def describe_model(cfg: Config) -> Json:
     for tower, families in (("encoder", ["whisper"]), ("llm", ["llama", "qwen2", "qwen3"])):
         if (name := getattr(cfg, tower)) != "tiny":
             folder, revision = common.find_model(name)
-            assets[tower] = common.read_json(folder / "config.json") | {"pretrained": True, "revision": revision}
+            assets[tower] = common.read_config(folder) | {"pretrained": True, "revision": revision}
         family = assets[tower].get("model_type")
         check(family in families, f"{name} is a {family} model; {tower} takes one of {families}")
-    llm = assets["llm"]
+    llm = assets["llm"] = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False} | assets["llm"]
     rope = llm.get("rope_parameters") or llm.get("rope_scaling") or {}
     llm["rope"] = {"rope_type": rope.get("type", "default"), "rope_theta": llm.get("rope_theta", 10_000.0)} | rope
-    llm["head_dim"] = llm.get("head_dim") or llm["hidden_size"] // llm["num_attention_heads"]
+    llm["head_dim"] = llm.get("head_dim", llm["hidden_size"] // llm["num_attention_heads"])
     llm.setdefault("num_key_value_heads", llm["num_attention_heads"])
     foreign = [
         key for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config") if llm.get(key)
@@ -538,8 +539,8 @@ def without_adapters(module: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def merge_adapters(module: nn.Module) -> None:
-    """For inference: W + B A is one matrix, so the adapters cost nothing."""
-    for layer in adapters(module):
+    """For inference: W + B A is one matrix, so the adapters cost nothing. In bf16, B A would be rounded away."""
+    for layer in (layer for layer in adapters(module) if layer.weight.dtype == torch.float32):
         layer.weight += layer.scale * layer.lora_b @ layer.lora_a
         layer.scale = 0.0
 
@@ -661,8 +662,8 @@ class LLM(nn.Module):
         super().__init__()
         self.arch, self.embed_tokens = arch, nn.Embedding(arch.vocab_size, arch.hidden_size)
         self.layers = nn.ModuleList(DecoderBlock(arch, linear) for _ in range(arch.num_hidden_layers))
-        self.norm, tied = nn.RMSNorm(arch.hidden_size, arch.rms_norm_eps), getattr(arch, "tie_word_embeddings", False)
-        self.lm_head = None if tied else nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
+        self.norm = nn.RMSNorm(arch.hidden_size, arch.rms_norm_eps)
+        self.lm_head = None if arch.tie_word_embeddings else nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 
     def frequencies(self, device: torch.device) -> Tensor:
         size, rope = self.arch.head_dim, self.arch.rope
@@ -749,7 +750,7 @@ def public_weights(model: Model) -> common.Weights:
 
 
 def init_tensor(name: str, shape: torch.Size, model: Model | None = None) -> Tensor:
-    """A fresh value for a parameter that no checkpoint or public model provides."""
+    """A fresh value for a parameter that no checkpoint or public model provides. The demo's LLM is taught first."""
     if model and model.assets["llm"].get("words") and name.startswith("llm") and "lora" not in name:
         return common.read_weights(taught_llm(model.cfg, model.assets))[name].read(...)
     if "embed_positions" in name:

@@ -46,10 +46,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
     import common
-    from common import Batch, Config, Json, UserError, check
+    from common import Batch, Config, Json, check
 else:  # installed by pip
     from .. import common
-    from ..common import Batch, Config, Json, UserError, check
+    from ..common import Batch, Config, Json, check
 
 config = {
     # Data
@@ -94,7 +94,7 @@ config = {
     "min_lr_ratio": 0.02,  # where the schedule ends, as a share of the peak
     "warmup_steps": 0.03,  # steps, or below 1 a share of the run
     "schedule": "linear",  # cosine, linear or constant
-    "weight_decay": 0.01,  # on matrices only
+    "weight_decay": 0.01,  # on matrices, and on the cognition token
     "betas": [0.9, 0.95],  # AdamW's
     "grad_clip": 1.0,  # the largest gradient norm; 0: no clipping
     "seed": 0,  # for the weights, the sample order and all noise
@@ -320,9 +320,7 @@ def read_lerobot(root: Path, cfg: Config) -> Iterator[Episode]:
 def resize(image: np.ndarray, size: int) -> np.ndarray:
     """(height, width, 3) uint8 -> (P, P, 3). Training and the robot both see their frames through this."""
     if image.dtype != np.uint8 or image.shape[2:] != (3,) or not 0 < min(image.shape) <= max(image.shape) <= 8192:
-        raise UserError(
-            f"an image is {image.dtype} {image.shape}; make it uint8 (height, width, 3), up to 8,192 a side"
-        )
+        raise ValueError(f"{image.dtype} {image.shape} is not uint8 (height, width, 3), of at most 8,192 a side")
     if image.shape[:2] == (size, size):
         return image
     pixels = torch.from_numpy(image.copy()).permute(2, 0, 1)[None]
@@ -395,10 +393,8 @@ class Frames:
 
     def __init__(self, cfg: Config, source: str, part: str, limit: int) -> None:
         self.cfg, self.folder = cfg, cache_of(source, cfg)
-        index, self.fingerprint = (
-            common.read_json(self.folder / "index.json"),
-            (self.folder / "fingerprint").read_text(),
-        )
+        self.fingerprint = (self.folder / "fingerprint").read_text()
+        index = common.read_json(self.folder / "index.json")
         self.layout, self.episodes, self.tasks = index["layout"], index["episodes"], list(index["tasks"])
         lengths = [episode["length"] for episode in self.episodes]
         groups = sorted({episode["group"] for episode in self.episodes}, key=common.stable_hash)
@@ -476,7 +472,7 @@ def measure_robot(sets: list[Frames], cfg: Config) -> Json:
     names, now = sets[0].layout["action_names"], np.ma.masked_invalid(actions[:, 0])
     # The two have one layout if the state says more about the action than the mean action does.
     alike = state.shape == now.shape and bool(((now - state) ** 2).mean() < now.var(axis=0).mean())
-    chosen = cfg.relative_dims or names * (alike or cfg.relative == "state")
+    chosen = cfg.relative_dims or (names if alike or cfg.relative == "state" else [])
     unknown = [dim for dim in chosen if dim not in [*names, *range(len(names))]]
     check(not unknown, f"relative_dims names {unknown}, which the data lacks; use numbers from 0, or some of {names}")
     relative = [cfg.relative != "none" and (i in chosen or name in chosen) for i, name in enumerate(names)]
@@ -571,8 +567,9 @@ def load_data(cfg: Config, run: common.Run) -> tuple[list[Frames], dict[str, Fra
     assets = run.saved.assets if run.saved else describe_model(cfg)
     train_sets, val_sets = common.data_sets(cfg, partial(Frames, cfg))
     if train_sets and not run.own:  # sets of one layout are one robot
-        robots = [measure_robot([f for f in train_sets if f.layout == frames.layout], cfg) for frames in train_sets]
-        robots = assets["robots"] if run.resuming else list({str(robot): robot for robot in robots}.values())
+        layouts = {str(frames.layout): frames.layout for frames in train_sets}.values()
+        alike = ([frames for frames in train_sets if frames.layout == layout] for layout in layouts)
+        robots = assets["robots"] if run.resuming else [measure_robot(sets, cfg) for sets in alike]
         assets |= {"robots": robots, "cameras": max(len(robot["cameras"]) for robot in robots)}
         for key, names in (("state_dim", "state_names"), ("action_dim", "action_names")):
             assets[key] = max(getattr(cfg, key), assets.get(key, 0), *(len(robot[names]) for robot in robots))
@@ -596,7 +593,7 @@ def describe_model(cfg: Config) -> Json:
     revision = None
     if cfg.backbone != "tiny":
         folder, revision = common.find_model(cfg.backbone)
-        public = common.read_json(folder / "config.json")
+        public = common.read_config(folder)
         vision, text = public.get("vision_config", {}), public.get("text_config", {})
         kind = f"{public.get('model_type')}/{text.get('model_type', 'llama')}"
         known = kind in ("idefics3/llama", "smolvlm/llama", "paligemma/gemma2")
@@ -611,7 +608,7 @@ def describe_model(cfg: Config) -> Json:
     text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     text.setdefault("num_key_value_heads", text["num_attention_heads"])
     side = vision["patch_size"] * vision["scale_factor"]
-    check(cfg.image_size % side == 0, f"image_size must be a multiple of {side}, such as {vision['image_size']}")
+    check(cfg.image_size % side == 0, f"image_size={cfg.image_size} must be a multiple of {side} for this backbone")
     assets = {"family": public["model_type"], "revision": revision, "vision": vision, "text": text}
     return assets | {"image_tokens": (cfg.image_size // side) ** 2, "words": []}
 
@@ -821,7 +818,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, z: Tensor, drop_z: Tensor, batch: Batch) -> Tensor:
         """R noisy chunks for each sample: x (B, R, T, A), t and drop_z (B, R), z (B, D) -> (B, R, T, A)"""
-        with torch.autocast(x.device.type, enabled=False):  # bf16's three digits are too few for a joint angle
+        with torch.autocast(x.device.type, enabled=False):  # bf16 would round an action to 1 part in 256
             z = self.embed_z(torch.where(drop_z[..., None], self.null_z, z.float()[:, None]))  # (B, R, W)
             angles = t[..., None] * 10_000 ** -(torch.arange(128, device=x.device) / 128)
             condition = F.silu(z + self.embed_t(torch.cat([angles.cos(), angles.sin()], dim=-1))).flatten(0, 1)[:, None]
@@ -975,9 +972,7 @@ def rollouts(policy: "Policy", make_env: Callable[[], Any], wrong: bool, scenes:
     episodes = [Config(env=make_env(), rng=np.random.default_rng(scene), success=None) for scene in scenes]
     for e, scene in zip(episodes, scenes, strict=True):
         e.seen, info = e.env.reset(seed=1_000_000 + scene)  # far from the seeds of the demonstrations
-        if wrong and "wrong_task" not in info:
-            return [{}] * len(scenes)
-        e.told = {"task": info["wrong_task"]} if wrong else {}
+        e.told, e.wrong_task = {"task": info["wrong_task"]} if wrong else {}, info.get("wrong_task")
     while running := [e for e in episodes if e.success is None]:
         rngs = [e.rng for e in running]
         for e, chunk in zip(running, policy.chunks([e.seen | e.told for e in running], rngs), strict=True):
@@ -986,29 +981,29 @@ def rollouts(policy: "Policy", make_env: Callable[[], Any], wrong: bool, scenes:
                 if terminated or truncated or info.get("success"):
                     e.success = bool(info.get("success"))
                     break
-    outcomes = []
     for e in episodes:
-        caption = (
-            f"{(e.seen | e.told)['task']}\n{'wrong instruction: ' * wrong}{'success' if e.success else 'no success'}"
-        )
-        outcomes.append({"success": e.success, "svg": e.env.svg(caption) if hasattr(e.env, "svg") else ""})
+        outcome = "wrong instruction: " * wrong + ("success" if e.success else "no success")
+        e.svg = e.env.svg(f"{(e.seen | e.told)['task']}\n{outcome}") if hasattr(e.env, "svg") else ""
         getattr(e.env, "close", lambda: None)()
-    return outcomes
+    return [{"success": e.success, "svg": e.svg, "wrong_task": e.wrong_task} for e in episodes]
 
 
 def evaluate(model: Model, val_sets: dict[str, Frames], run: common.Run) -> dict[str, Json]:
-    cfg, scores, cells = run.cfg, {name: score_set(model, frames, run) for name, frames in val_sets.items()}, []
-    if cfg.eval_scenes and (cfg.env or (cfg.data == "demo" and not cfg.val_data)):
-        make_env = simulator(cfg.env) if cfg.env else partial(common.demo("tabletop").Tabletop, cameras=("top",))
-        for key, wrong in (("success", False), ("success_wrong_instruction", True)):
-            play = partial(rollouts, Policy(model), make_env, wrong)
-            if all(episodes := common.in_batches(run, range(cfg.eval_scenes), "rollouts", play)):
-                scores.setdefault("", {})[key] = sum(e["success"] for e in episodes) / len(episodes)
-                drawn = enumerate(filter(None, (e["svg"] for e in episodes[:6])))
-                cells += [f'<svg x="{210 * i}" y="{245 * wrong}">{svg}</svg>' for i, svg in drawn]
-        if cells and common.RANK == 0:
-            page = f'<svg xmlns="http://www.w3.org/2000/svg" width="1260" height="490">{"".join(cells)}</svg>'
-            run.path("rollouts", ".svg").write_text(page, encoding="utf-8")
+    cfg, scores = run.cfg, {name: score_set(model, frames, run) for name, frames in val_sets.items()}
+    if not cfg.eval_scenes or not (cfg.env or (cfg.data == "demo" and not cfg.val_data)):
+        return scores
+    make_env = simulator(cfg.env) if cfg.env else partial(common.demo("tabletop").Tabletop, cameras=("top",))
+    policy, cells = Policy(model), []
+    for key, wrong in (("success", False), ("success_wrong_instruction", True)):
+        play = partial(rollouts, policy, make_env, wrong)
+        episodes = common.in_batches(run, range(cfg.eval_scenes), "rollouts", play)
+        scores.setdefault("", {})[key] = sum(e["success"] for e in episodes) / len(episodes)
+        cells += [f'<svg x="{210 * i}" y="{245 * wrong}">{e["svg"]}</svg>' for i, e in enumerate(episodes[:6])]
+        if not all(e["wrong_task"] for e in episodes):  # this simulator offers no control
+            break
+    if episodes[0]["svg"] and common.RANK == 0:
+        page = f'<svg xmlns="http://www.w3.org/2000/svg" width="1260" height="490">{"".join(cells)}</svg>'
+        run.path("rollouts", ".svg").write_text(page, encoding="utf-8")
     return scores
 
 
@@ -1039,7 +1034,8 @@ class Policy:
             check(not missing, f"the observation lacks {missing}; this robot needs task, state and {cameras}")
             state = np.asarray(seen["state"], np.float32)
             check(state.shape == (size,) and np.isfinite(state).all(), f"the state must be {size} finite numbers")
-            images = np.stack([resize(np.asarray(seen[camera]), self.cfg.image_size) for camera in cameras])
+            with common.reading("the observation's images"):
+                images = np.stack([resize(np.asarray(seen[camera]), self.cfg.image_size) for camera in cameras])
             checked.append((images, str(seen["task"]), state, seen.get("fov", self.cfg.fov)))
         return sample_actions(self.model, self.robot, checked, rngs)
 

@@ -35,7 +35,9 @@ else:  # installed by pip
     from ..recipes import vla
 
 WARM_UP = 2  # steps that are not timed
-SHARED = "schedule=constant warmup_steps=0 log_every=1 eval_every=0 save_every=0 workers=0 micro_batch_size=0"
+SHARED = "schedule=constant warmup_steps=0 log_every=1 eval_every=0 save_every=0 workers=0"
+# What the peers follow too. They would silently ignore most other keys.
+SETTABLE = "device precision batch_size micro_batch_size max_length image_size clip_frames points head_widths".split()
 
 
 class Case(NamedTuple):
@@ -76,28 +78,28 @@ def measure(recipe: str, side: str, settings: list[str], steps: int, count_flops
     """Run one side in a new process, and return each train/ metric as an array over the steps."""
     with tempfile.TemporaryDirectory() as folder:
         if side and "=" not in side:
-            command = [str(common.ROOT / "tools/peers.py"), side, *settings]
+            command = [str(common.ROOT / "tools/peers.py"), side]
         else:
-            command = [__file__, "--ours", recipe, *["count"] * count_flops, "--", *settings, *side.split()]
-        command = [sys.executable, *command, f"steps={steps}", f"out_dir={folder}"]
+            command = [__file__, "--count" if count_flops else "--time", recipe, *side.split()]
+        command = [sys.executable, *command, *settings, f"steps={steps}", f"out_dir={folder}"]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_VERBOSITY": "error"})
     check(done.returncode == 0, f"{recipe} {side} failed:\n{done.stderr.strip().removeprefix('error: ')}")
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"train/')]
     return {key.removeprefix("train/"): np.array([row[key] for row in rows]) for key in rows[0]}
 
 
-def attention_flops(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
-    """From shapes (B, heads, L, head size). torch has no count for the CPU's kernel."""
+def attention_flops(q: Any, k: Any, *_: Any, **__: Any) -> int:
+    """From shapes (B, heads, L, head size). torch has no count for the CPU's kernel, and 2.11 none for shared heads."""
     return 4 * q.numel() * k[2]
 
 
 def run_ours(recipe: str, count_flops: bool) -> None:
     """The recipe's own main(), printing its rows, and leaving before it would save."""
-    module, aten = importlib.import_module(f"recipes.{recipe}"), torch.ops.aten
-    formulas = {
-        aten._scaled_dot_product_flash_attention_for_cpu: attention_flops,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *x, **__: 2 * attention_flops(*x),
-    }
+    module = importlib.import_module(f"{vla.__package__}.{recipe}")
+    formulas: dict[Any, Any] = {}
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "cudnn_attention"):
+        forward, backward = (getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{end}") for end in ("", "_backward"))
+        formulas |= {forward: attention_flops, backward: lambda _, *shapes, **__: 2 * attention_flops(*shapes)}
     counter = flop_counter.FlopCounterMode(display=False, custom_mapping=formulas)
 
     def log(run: common.Run, step: int, row: Json) -> None:
@@ -122,13 +124,11 @@ def matmul_rate(settings: list[str]) -> tuple[float, str]:
         (x @ x)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     name = torch.cuda.get_device_name() if device.type == "cuda" else platform.machine() + " CPU"
-    return 2 * size**3 / min(
-        seconds
-    ), f"{name}, {torch.get_num_threads()} threads, {x.dtype}, torch {torch.__version__}"
+    hardware = f"{name}, {torch.get_num_threads()} threads, {x.dtype}, torch {torch.__version__}"
+    return 2 * size**3 / min(seconds), hardware
 
 
 def check_losses(name: str, ours: Json, theirs: Json, tolerance: float) -> None:
-    """Every loss but the first also depends on the gradients and the optimizer."""
     a, b = ours["loss"][: len(theirs["loss"])], theirs["loss"]
     check(np.allclose(a, b, rtol=tolerance, atol=0), f"{name}: the sides compute different losses, {a} and {b}")
 
@@ -146,8 +146,9 @@ def compare(recipe: str, data: str, options: argparse.Namespace, rate: float, to
     if recipe == "pointcloud_policy" and data == "demo":
         data = str(common.cached(common.Config(cache_dir="out/cache"), "large_clouds", [], [], write_large_clouds))
     settings = [str(common.ROOT / f"configs/{recipe}_{case.config}.py"), *f"{SHARED} {case.settings}".split()]
-    settings += [f"data={data}", *options.set]
-    steps, timed = options.steps + WARM_UP if options.steps else case.steps, slice(WARM_UP, None)
+    keys = importlib.import_module(f"{vla.__package__}.{recipe}").config
+    settings += [f"data={data}", *(setting for setting in options.set if setting.split("=")[0] in keys)]
+    steps = options.steps + WARM_UP if options.steps else case.steps
     sides = list(dict.fromkeys(side for pair in case.rows.values() for side in pair))
     ours, prepared = {pair[0] for pair in case.rows.values()}, {}
     for side in common.progress(sides, f"checking {recipe}"):
@@ -159,31 +160,35 @@ def compare(recipe: str, data: str, options: argparse.Namespace, rate: float, to
     for side in common.progress(sides * options.rounds, f"timing {recipe}"):
         runs[side].append(measure(recipe, side, settings, steps))
     for name, pair in case.rows.items():
-        seconds = np.array([[run["step_s"][timed].mean() for run in runs[side]] for side in pair])  # (2, rounds)
-        waits = [
-            np.median([np.average(r["data_wait"][timed], weights=r["step_s"][timed]) for r in runs[s]]) for s in pair
-        ]
-        memory = [max(run["peak_memory_mb"][-1] for run in runs[side]) for side in pair]
-        ratios, (our_s, their_s), flops = (
-            seconds[1] / seconds[0],
-            np.median(seconds, axis=1),
-            prepared[pair[0]].get("flops"),
-        )
-        cells = [
-            f"{recipe}, {name}",
-            f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})",
-            f"{our_s:.3g} / {their_s:.3g}",
-            f"{memory[0]:,.0f} / {memory[1]:,.0f}",
-            f"{waits[0]:.1%} / {waits[1]:.1%}",
-            "" if flops is None else f"{np.diff(flops)[WARM_UP - 1 :].mean() / our_s / rate:.0%}",
-        ]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        check_losses(f"{recipe}, {name}", runs[pair[0]][0], runs[pair[1]][0], tolerance)  # now over every step
+        cells = summary(runs[pair[0]], runs[pair[1]], prepared[pair[0]].get("flops"), rate)
+        print(f"| {recipe}, {name} | {' | '.join(cells)} |", flush=True)
 
 
-def tiny_vla_wait(data: str) -> None:
+def summary(ours: list[Json], theirs: list[Json], flops: np.ndarray | None, rate: float) -> list[str]:
+    """The table's cells, from each side's runs, and our running count of FLOPs."""
+    seconds, waits, memory = [], [], []
+    for runs in (ours, theirs):
+        step_s, wait = (np.array([run[key][WARM_UP:] for run in runs]) for key in ("step_s", "data_wait"))
+        seconds.append(step_s.mean(axis=1))
+        waits.append(np.average(wait, weights=step_s))
+        memory.append(max(run["peak_memory_mb"][-1] for run in runs))
+    ratios, (our_s, their_s) = seconds[1] / seconds[0], np.median(seconds, axis=1)
+    return [
+        f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})",
+        f"{our_s:.3g} / {their_s:.3g}",
+        f"{memory[0]:,.0f} / {memory[1]:,.0f}",
+        f"{waits[0]:.1%} / {waits[1]:.1%}",
+        "" if flops is None else f"{np.diff(flops)[WARM_UP - 1 :].mean() / our_s / rate:.0%}",
+    ]
+
+
+def tiny_vla_wait(data: str, settings: list[str]) -> None:
     """The share of a default run that waits for data, also counting the one decoding of its videos."""
     with tempfile.TemporaryDirectory() as cache:
-        settings, seconds = [f"data={data}", f"cache_dir={cache}", "eval_every=0", "log_every=100"], []
+        if data == "demo":  # to make it is not to decode it
+            data = str(common.demo_data(common.Config(cache_dir=cache), "tabletop", "write_lerobot", count=100))
+        settings, seconds = [*settings, f"data={data}", f"cache_dir={cache}", "eval_every=0", "log_every=100"], []
         for _ in range(2):  # the first start builds the cache, and the second does not
             began = time.perf_counter()
             measure("vla", "", settings, 1)
@@ -207,15 +212,16 @@ def main(arguments: list[str]) -> int:
     try:
         chosen = {name: data or "demo" for name, _, data in (text.partition("=") for text in options.recipes)}
         check(set(chosen) <= set(CASES), f"choose recipes from {', '.join(CASES)}; settings go after --set")
-        check(all("=" in setting for setting in options.set), "--set takes key=value; name the recipes before it")
-        check(options.rounds > 0 <= options.steps, "--rounds and --steps must be above 0")
+        known = all("=" in setting and setting.split("=")[0] in SETTABLE for setting in options.set)
+        check(known, f"--set takes key=value for {', '.join(SETTABLE)}; name the recipes before it")
+        check(options.rounds > 0 and options.steps >= 0, "--rounds and --steps must be above 0")
         rate, hardware = matmul_rate(options.set)
         print(f"{hardware}: a matrix product runs at {rate / 1e9:,.0f} GFLOP/s. Pairs are ours / theirs.\n")
         print("| Case | Speed-up (range) | Seconds a step | Peak MB | Data wait | FLOP share |\n" + "|---" * 6 + "|")
         for recipe, data in chosen.items():
             compare(recipe, data, options, rate, tolerance=0.03 if "bfloat16" in hardware else 1e-3)
         if "vla" in chosen:
-            tiny_vla_wait(chosen["vla"])
+            tiny_vla_wait(chosen["vla"], [x for x in options.set if x.startswith(("device", "precision"))])
     except common.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -223,8 +229,7 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--ours"]:
-        own, sys.argv[1:] = sys.argv[2 : sys.argv.index("--")], sys.argv[sys.argv.index("--") + 1 :]
-        run_ours(own[0], count_flops="count" in own)
+    if sys.argv[1:2] in (["--count"], ["--time"]):  # as measure() starts it
+        run_ours(recipe=sys.argv.pop(2), count_flops=sys.argv.pop(1) == "--count")
     else:
         sys.exit(main(sys.argv[1:]))

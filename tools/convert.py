@@ -2,7 +2,7 @@
 
 python tools/convert.py speech LJSpeech-1.1 lj.jsonl
 python tools/convert.py speech cv-corpus/de/train.tsv de.jsonl
-python tools/convert.py responses lj.jsonl lj_continued.jsonl --llm HuggingFaceTB/SmolLM2-135M-Instruct
+python tools/convert.py responses lj.jsonl lj_continued.jsonl configs/speech_lm_smollm.py "prompt=Continue: <|audio|>"
 python tools/convert.py episodes videos/ drawer --task "close the drawer"
 python tools/convert.py embed drawer drawer_embedded
 """
@@ -170,21 +170,25 @@ def speech(source: list[Path], output: Path, text: str, response: str) -> None:
 
 
 @torch.no_grad()
-def responses(source: Path, output: Path, llm: str, prompt: str, tokens: int) -> None:
+def responses(source: Path, output: Path, settings: list[str]) -> None:
     """Copy a manifest, with an LLM's own reply to each transcript as its response. A row that has one keeps it."""
     rows = [row | {"audio_filepath": relative(file, output.parent)} for _, file, row in speech_lm.read_manifest(source)]
-    cfg = common.Config(**speech_lm.config | {"llm": llm, "prompt": prompt, "max_new_tokens": tokens})
-    (device, bf16), assets = common.choose_device("auto", "auto"), speech_lm.describe_model(cfg)
+    from_files, typed = common.parse_args(settings, speech_lm.config, speech_lm.KEYS.rules)
+    cfg = common.Config(
+        **speech_lm.config | from_files | typed | {"encoder": "tiny", "llm_tuning": "frozen", "mode": "predict"}
+    )
+    check(cfg.llm != "tiny", "responses needs a pretrained LLM; add llm=NAME, or a config file that names one")
+    (device, bf16), assets = common.choose_device(cfg.device, cfg.precision), speech_lm.describe_model(cfg)
     with torch.device("meta"):
         model = speech_lm.Model(cfg, assets, bf16)
     common.fill(model, device, None, speech_lm.public_weights(model), speech_lm.init_tensor)
     chat, empty = speech_lm.Chat(cfg, assets), [row for row in rows if row.get("text") and not row.get("response")]
-    for first in common.progress(range(0, len(empty), 16), "generating"):
-        some = empty[first : first + 16]
+    for first in common.progress(range(0, len(empty), cfg.batch_size), "generating"):
+        some = empty[first : first + cfg.batch_size]
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             texts = speech_lm.replies(model, chat, [chat.reading(row.get("prompt", ""), row["text"]) for row in some])
         for row, text in zip(some, texts, strict=True):
-            row |= {"prompt": row.get("prompt") or prompt, "response": text} if text else {}
+            row |= {"prompt": row.get("prompt") or cfg.prompt, "response": text} if text else {}
     output.parent.mkdir(parents=True, exist_ok=True)
     speech_lm.write_jsonl(output, [{key: x for key, x in row.items() if key != "audio"} for row in rows])
     print(
@@ -289,9 +293,7 @@ def main(arguments: list[str]) -> int:
     option("--text", default="", help="the transcript's column, where it is not plain which")
     option("--response", default="", help="the column of the wanted reply, such as a translation")
     option = command(responses, "a manifest", "the manifest to write")
-    option("--llm", required=True, help="the LLM that will be trained to listen, by hub name or folder")
-    option("--prompt", default="Continue this text: <|audio|>", help="for rows without one; by default %(default)r")
-    option("--tokens", type=int, default=64, choices=range(1, 10_000), metavar="N", help="the longest reply")
+    option("settings", nargs="+", help="config files and key=value, as for the recipe: llm, prompt, examples, ...")
     option = command(episodes, "a dataset's folder, or its table", "a new folder")
     option("--task", default="", help="the instruction, for every episode")
     option = command(embed, "an episode folder", "a new folder")

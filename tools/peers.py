@@ -53,7 +53,7 @@ class Clock:
 def train(model: nn.Module, stream: common.Stream, run: common.Run, size: int = 0, **options: Any) -> None:
     """transformers' Trainer on the recipe's stream, in passes of `size` samples."""
     transformers, cfg, clock = common.need("transformers", "bench"), run.cfg, Clock(run)
-    size = size or cfg.micro_batch_size or cfg.batch_size
+    size = min(size or cfg.micro_batch_size or cfg.batch_size, cfg.batch_size)
 
     def log(self: Any, *_: Any, logs: Json, **__: Any) -> None:
         if "loss" in logs:
@@ -74,7 +74,6 @@ def train(model: nn.Module, stream: common.Stream, run: common.Run, size: int = 
         max_grad_norm=cfg.grad_clip,
         bf16=run.bf16,
         use_cpu=run.device.type == "cpu",
-        torch_compile=cfg.compile,
         remove_unused_columns=False,
         logging_steps=1,
         save_strategy="no",
@@ -223,10 +222,8 @@ class Vitra(nn.Module):
         super().__init__()
         vlm = public("AutoModel", cfg.backbone)
         vlm.vision_model.requires_grad_(not cfg.freeze_vision)
-        self.cfg, self.head = (
-            cfg,
-            vla.Head(cfg, vlm.config.text_config.hidden_size, assets["state_dim"], assets["action_dim"]),
-        )
+        self.cfg, width = cfg, vlm.config.text_config.hidden_size
+        self.head = vla.Head(cfg, width, assets["state_dim"], assets["action_dim"])
         initialise(self, vla.init_tensor, cfg)
         self.vlm, self.cognition = vlm, nn.Parameter(vlm.get_input_embeddings().weight[10].detach().clone())
 
