@@ -343,9 +343,8 @@ def all_sum(parts: Iterable[Mapping[str, Any]]) -> Json:
 def in_batches(run: "Run", jobs: Sequence[Any], label: str, work: Callable[[Any], Any], most: int = 0) -> list[Any]:
     """work(some jobs) gives a result for each. The ranks share the jobs, and each gets all the results, in order."""
     mine, most = jobs[RANK::WORLD_SIZE], most or run.cfg.micro_batch_size or math.ceil(run.cfg.batch_size / WORLD_SIZE)
-    results = gather(
-        [result for i in progress(range(0, len(mine), most), label) for result in work(mine[i : i + most])]
-    )
+    batches = [mine[i : i + most] for i in range(0, len(mine), most)]
+    results = gather([result for batch in progress(batches, label) for result in work(batch)])
     return [results[i % WORLD_SIZE][i // WORLD_SIZE] for i in range(len(jobs))]
 
 
@@ -356,7 +355,7 @@ def distribute(run: "Run", model: Any, init_tensor: "Init", base: "Weights") -> 
         if cfg.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if cfg.compile:
-            torch._dynamo.config.recompile_limit = 64  # all blocks share it: with and without gradients, a cache, ...
+            torch._dynamo.config.recompile_limit = 64  # a block compiles anew without gradients, with a cache, ...
             block.forward = torch.compile(block.forward, dynamic=True)  # lengths differ from batch to batch
     sharded = cfg.strategy != "ddp" and dist.is_initialized()
     if run.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
@@ -679,8 +678,8 @@ def read_saved(folder: Path) -> SimpleNamespace:
         formats = f"{folder} has format {info['format']}, and this version reads {FORMAT}"
         check(info["format"] == FORMAT, f"{formats}; use the nanorecipes that wrote it")
         for name, expected in info["files"].items():
-            whole = (folder / name).parent == folder and (folder / name).is_file()
-            check(whole and checksum(folder / name) == expected, f"{folder / name} is missing or damaged; restore it")
+            inside = (folder / name).parent == folder and (folder / name).is_file()
+            check(inside and checksum(folder / name) == expected, f"{folder / name} is missing or damaged; restore it")
     return SimpleNamespace(**info, folder=folder)
 
 
@@ -710,10 +709,8 @@ def load_rows(tensor: Any, stored: Stored, name: str) -> None:
         local.copy_(stored.read(slice(first, first + len(local))))
 
 
-def fill(
-    model: Any, device: Any, saved: Any, base: Weights, init: Init | None = None, average: bool = False
-) -> list[str]:
-    """Give each parameter its saved value (or its moving average), else the public base's, else a fresh one.
+def fill(model: Any, device: Any, saved: Any, base: Weights, init: Init | None = None, ema: bool = False) -> list[str]:
+    """Give each parameter its saved value (with `ema`, its moving average), else the public base's, else a fresh one.
 
     Returns the names of the frozen ones from a public base, which need never be saved. An exported final/ has other
     tensor names, so the recipe passes it as the base.
@@ -723,7 +720,7 @@ def fill(
     if unused := [name for name in own if name not in parameters and not name.startswith("adam/")]:
         raise UserError(f"{saved.folder} has tensors that this model lacks, such as {unused[0]}; keep its settings")
     for name, parameter in progress(parameters.items(), "loading weights"):
-        stored = (own.get(f"adam/ema/{name}") if average else None) or own.get(name) or base.get(name)
+        stored = (own.get(f"adam/ema/{name}") if ema else None) or own.get(name) or base.get(name)
         if stored is None:
             if init is None:
                 raise UserError(f"{saved.folder} lacks {name}; keep the settings that it was made with")
@@ -740,7 +737,7 @@ def load_model(recipe: str, path: str | Path, device: str, settings: Json) -> An
     settings = {key: parse_value(key, value, module.config, module.KEYS.rules) for key, value in settings.items()}
     with torch.device("meta"):
         model = module.Model(Config(**module.config | saved.config | settings | {"mode": "predict"}), saved.assets)
-    fill(model, device, saved, module.public_weights(model) if saved.left_out else {}, average=True)
+    fill(model, device, saved, module.public_weights(model) if saved.left_out else {}, ema=True)
     return model.eval()
 
 
@@ -894,9 +891,8 @@ class Run:
     def output(self, ending: str) -> Path:
         """Where mode=predict writes."""
         source = Path(self.cfg.input).expanduser().resolve()
-        path = Path(
-            self.cfg.output or self.out_dir / f"{Path(source.name.removesuffix('.gz')).stem}_{ending}"
-        ).expanduser()
+        name = f"{Path(source.name.removesuffix('.gz')).stem}_{ending}"
+        path = Path(self.cfg.output or self.out_dir / name).expanduser()
         check(path.resolve() != source, f"output={path} is the input; choose another name")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -998,9 +994,8 @@ class Run:
         cfg, self.wandb, self.board = self.cfg, None, None
         if cfg.tensorboard:
             writer = need("torch.utils.tensorboard", "plot").SummaryWriter
-            self.board = self.cleanup.enter_context(
-                writer(self.out_dir / "tensorboard", purge_step=self.saved_step + 1)
-            )
+            self.board = writer(self.out_dir / "tensorboard", purge_step=self.saved_step + 1)
+            self.cleanup.callback(self.board.close)
         if cfg.wandb != "off":
             import wandb
 
