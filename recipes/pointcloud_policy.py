@@ -32,6 +32,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -507,9 +508,8 @@ class Stems(nn.Module):
         if self.training and points.shape[1] > 4 * self.cloud.in_features:
             # Only the points that win a maximum get a gradient. In a large cloud it pays to find those first.
             with torch.no_grad():  # a few clouds at a time, for the memory's sake
-                winners = torch.cat(
-                    [self.per_point(some).max(dim=1).indices for some in points.split(64 if points.is_cuda else 1)]
-                )
+                few = points.split(64 if points.is_cuda else 1)
+                winners = torch.cat([self.per_point(clouds).max(dim=1).indices for clouds in few])
             points = points.take_along_dim(winners[..., None], dim=1)
         cloud = self.cloud(self.per_point(points).max(dim=1, keepdim=True).values)  # the points' order does not matter
         state = self.state(part["state"].flatten(0, 1)[:, None])
@@ -734,9 +734,7 @@ def chunks_for(model: Model, frames: Frames, run: common.Run) -> np.ndarray:
 
 def score_set(model: Model, frames: Frames, run: common.Run) -> Json:
     """Open loop: sampled against recorded chunks, with each action scaled to -1..1, and padding left out."""
-    windows = (
-        [window[key] for key in ("actions", "inside", "last")] for window in map(frames.window, range(len(frames)))
-    )
+    windows = map(itemgetter("actions", "inside", "last"), map(frames.window, range(len(frames))))
     recorded, inside, last = map(np.stack, zip(*windows, strict=True))
     guesses = {"action_mse": chunks_for(model, frames, run), "action_mse_mean": frames.domain.info["mean_action"]}
     guesses["action_mse_repeat"] = last[:, None]

@@ -385,6 +385,8 @@ def cache_of(name: str, cfg: Config) -> Path:
 
 # -------------------------------------------------------------------------------------------------------- data: samples
 
+Seen = tuple[np.ndarray, str, np.ndarray, Any]  # images (C, P, P, 3), instruction, state (S,), field of view
+
 
 class Frames:
     """Some episodes of one cache. An index is a frame; a sample is what the robot saw there and did next."""
@@ -415,8 +417,7 @@ class Frames:
         inside = steps < self.ends[self.ends.searchsorted(rows, side="right"), None]
         return self.array("state")[rows], np.where(inside[..., None], self.array("action")[steps * inside], np.nan)
 
-    def seen(self, index: int) -> tuple[np.ndarray, str, np.ndarray, Any]:
-        """The images, the instruction, the state and the field of view."""
+    def seen(self, index: int) -> Seen:
         row, size = self.rows[index], self.cfg.image_size
         images, task = self.array("images")[row].reshape(-1, size, size, 3), self.tasks[self.array("task")[row, 0]]
         fov = self.episodes[self.ends.searchsorted(row, side="right")]["fov"] or self.cfg.fov
@@ -737,15 +738,13 @@ class DecoderBlock(nn.Module):
 class Backbone(nn.Module):
     def __init__(self, cfg: Config, assets: Json) -> None:
         super().__init__()
-        self.text, vision = Config(**assets["text"]), Config(**assets["vision"])
-        self.family, self.gemma, width = assets["family"], assets["family"] == "paligemma", self.text.hidden_size
+        text, vision, self.family = Config(**assets["text"]), Config(**assets["vision"]), assets["family"]
+        self.text, self.gemma = text, self.family == "paligemma"
         self.tower = Tower(vision)
-        self.projector = nn.Linear(vision.hidden_size * vision.scale_factor**2, width, bias=self.gemma)
-        self.embed_tokens = nn.Embedding(self.text.vocab_size, width)
-        self.layers = nn.ModuleList(
-            DecoderBlock(self.text, cfg, self.gemma) for _ in range(self.text.num_hidden_layers)
-        )
-        self.norm = RMSNorm(width, self.text.rms_norm_eps, offset=self.gemma)
+        self.projector = nn.Linear(vision.hidden_size * vision.scale_factor**2, text.hidden_size, bias=self.gemma)
+        self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size)
+        self.layers = nn.ModuleList(DecoderBlock(text, cfg, self.gemma) for _ in range(text.num_hidden_layers))
+        self.norm = RMSNorm(text.hidden_size, text.rms_norm_eps, offset=self.gemma)
 
     def forward(self, images: Tensor, ids: Tensor, own_tokens: dict[int, Tensor]) -> Tensor:
         """(B, C, P, P, 3) and (B, L) -> (B, L, D). `own_tokens` gives the vectors of the places that hold no word."""
@@ -935,11 +934,9 @@ def loss_sums(guess: Tensor, batch: Batch, cfg: Config) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def sample_actions(model: Model, robot: Robot, seen: list[Any], rngs: Iterable[np.random.Generator]) -> np.ndarray:
-    """A chunk for each (images, instruction, state, field of view), in the robot's units: (B, T, its action size)."""
-    batch = collate(
-        [robot.inputs(images, task, x, fov, rng) for (images, task, x, fov), rng in zip(seen, rngs, strict=True)]
-    )
+def sample_actions(model: Model, robot: Robot, seen: list[Seen], rngs: Iterable[np.random.Generator]) -> np.ndarray:
+    """One chunk for each observation, in the robot's units: (B, T, its action size)."""
+    batch = collate([robot.inputs(*one, rng) for one, rng in zip(seen, rngs, strict=True)])
     chunks = model.generate(common.to_device(batch, model.cognition.device))
     return robot.decode(np.stack([state for _, _, state, _ in seen]), chunks.cpu().numpy())
 

@@ -87,9 +87,8 @@ def train(model: nn.Module, stream: common.Stream, run: common.Run, size: int = 
 
 
 def public(kind: str, name: str) -> Any:
-    return getattr(common.need("transformers", "bench"), kind).from_pretrained(
-        common.find_model(name)[0], dtype="float32"
-    )
+    folder, _ = common.find_model(name)
+    return getattr(common.need("transformers", "bench"), kind).from_pretrained(folder, dtype="float32")
 
 
 def initialise(module: nn.Module, init_tensor: common.Init, cfg: Config, our_name: Callable[[str], str] = str) -> None:
@@ -102,12 +101,10 @@ def initialise(module: nn.Module, init_tensor: common.Init, cfg: Config, our_nam
 
 def add_lora(module: nn.Module, targets: list[str], init_tensor: common.Init, cfg: Config, prefix: str) -> None:
     peft = common.need("peft", "bench")
-    peft.inject_adapter_in_model(
-        peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, target_modules=targets), module
-    )
-    initialise(
-        module, init_tensor, cfg, lambda name: prefix + re.sub(r"self_attn\.|mlp\.|\.default.*", "", name.lower())
-    )
+    lora = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, target_modules=targets)
+    peft.inject_adapter_in_model(lora, module)
+    unlike_ours = r"self_attn\.|mlp\.|\.default.*"
+    initialise(module, init_tensor, cfg, lambda name: prefix + re.sub(unlike_ours, "", name.lower()))
 
 
 def pad(rows: list[Any], value: int) -> Tensor:
@@ -229,9 +226,8 @@ class Vitra(nn.Module):
 
     def forward(self, batch: Batch) -> Json:
         ids, alpha_bar = batch["ids"], batch["noise"].new_tensor(vla.ALPHA_BAR)[batch["t"]][..., None, None]
-        x = torch.where(
-            ids[..., None] == vla.COGNITION, self.cognition, self.vlm.get_input_embeddings()(ids.clamp(min=0))
-        )
+        words = self.vlm.get_input_embeddings()(ids.clamp(min=0))
+        x = torch.where(ids[..., None] == vla.COGNITION, self.cognition, words)
         z = read_with_smolvlm(self.vlm, ids, x, batch["images"], vla)[ids == vla.COGNITION]
         noisy = alpha_bar.sqrt() * batch["action"][:, None] + (1 - alpha_bar).sqrt() * batch["noise"]
         guess = self.head(noisy, batch["t"], z, batch["drop_z"], batch)
@@ -260,26 +256,20 @@ def ppt_learning(cfg: Config, run: common.Run, job: str) -> None:
     """A plain loop, as upstream has. The jobs are train, chunk, and our_chunk: the recipe's own Policy."""
     recipe, path = pointcloud_policy, Path(cfg.data)
     (frames,), _, assets = recipe.load_data(cfg, run)
-    episodes = (
-        recipe.read_zarr(path, cfg)
-        if (path / "meta").is_dir()
-        else recipe.read_episode_folder(path / "episodes.jsonl", cfg)
-    )
+    listing = path / "episodes.jsonl"
+    episodes = recipe.read_episode_folder(listing, cfg) if listing.exists() else recipe.read_zarr(path, cfg)
     raw = torch.from_numpy(np.concatenate([arrays["cloud"][0][..., :3] for *_, arrays in episodes], dtype="f4"))
     model, domain, stream = recipe.Model(cfg, assets), frames.domain, common.Stream(cfg, [frames], recipe.collate)
     common.fill(model, run.device, None, {}, recipe.init_tensor)
     if job != "our_chunk":
-        kind = "epsilon" if cfg.target == "noise" else "sample"
-        scheduler = common.need("diffusers", "bench").DDIMScheduler(
-            100, beta_schedule="squaredcos_cap_v2", prediction_type=kind
-        )
+        kind, diffusers = "epsilon" if cfg.target == "noise" else "sample", common.need("diffusers", "bench")
+        scheduler = diffusers.DDIMScheduler(100, beta_schedule="squaredcos_cap_v2", prediction_type=kind)
         scheduler.set_timesteps(cfg.ddim_steps, run.device)
 
     def with_new_points(samples: list[Json], rows: list[int]) -> Batch:
         clouds = domain.encode("cloud", farthest_points(raw[rows].to(run.device), cfg.points).cpu().numpy())
-        return common.to_device(
-            recipe.collate([s | {"cloud": x[None]} for s, x in zip(samples, clouds, strict=True)]), run.device
-        )
+        samples = [sample | {"cloud": cloud[None]} for sample, cloud in zip(samples, clouds, strict=True)]
+        return common.to_device(recipe.collate(samples), run.device)
 
     def train_step(step: int) -> float:
         places = range(step * cfg.batch_size, (step + 1) * cfg.batch_size)
