@@ -49,6 +49,7 @@ def draw(runs: dict[str, Curves]) -> Any:
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = common.need("matplotlib.figure", "plot").Figure(figsize=(4.5 * columns, 3.2 * rows), layout="constrained")
+    named: set[str] = set()  # a baseline stands once in the legend
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place, title=panel, xlabel="step")
         baselines = [key for key in keys if key != panel == panel_of(key, keys)]
@@ -58,7 +59,8 @@ def draw(runs: dict[str, Curves]) -> Any:
                 axes.plot(*zip(*curves[panel], strict=True), color=f"C{number}", marker=marker, label=name)
             for i, key in enumerate(baselines):
                 if key in curves:
-                    label = key.split("/")[-1] if number == 0 else None
+                    label = key.split("/")[-1] if key not in named else None
+                    named.add(key)
                     style = {"color": f"C{number}", "linestyle": DASHES[i % len(DASHES)], "linewidth": 1}
                     axes.plot(*zip(*curves[key], strict=True), **style, label=label)
         low, high = axes.dataLim.intervaly
