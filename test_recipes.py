@@ -876,7 +876,8 @@ def test_a_copy_beside_common_trains_on_a_users_data(recipe, tmp_path):
     for name in ("common.py", f"recipes/{recipe}.py", f"configs/{recipe}_smoke.py"):
         shutil.copy(ROOT / name, tmp_path)
     settings = [f"{recipe}.py", f"{recipe}_smoke.py", "device=cpu", "out_dir=run"]
-    assert re.search(r"needs demos/\w+\.py; copy it too", command(*settings, folder=tmp_path, status=2))
+    with mock.patch("common.ROOT", tmp_path):
+        assert re.search(r"needs demos/\w+\.py; copy it too", refused(recipe, tmp_path / "run"))
     settings.append(f"data={users_data(recipe, tmp_path).name}")
     command(*settings, "stop_after=3", folder=tmp_path)
     assert "resuming at step 3" in command(*TORCHRUN, *settings, folder=tmp_path)
@@ -947,7 +948,7 @@ def test_plot_draws_each_score_with_its_baselines(tmp_path, capsys):
 def test_the_docs_name_only_keys_and_files_that_exist(page):
     text, pages = page.read_text(), [page.stem] if page.stem in SHIPPED else SHIPPED
     keys = {key for name in pages for key in importlib.import_module(f"recipes.{name}").config} | {"key"}
-    prose = re.sub(r"(?ms)^```(python|diff|json).*?^```|^#SBATCH.*?$|^\w+=[\"$]", "", text)
+    prose = re.sub(r"(?ms)^```(python|diff|json).*?^```|^#SBATCH.*?$|<img.*?>|weights_only|^\w+=[\"$]", "", text)
     if page.stem == "upstream":  # its first column has the originals' names
         prose = re.sub(r"(?m)^\|[^|]*", "", prose)
         assert set(re.findall(r"`([a-z_]+)`", prose)) <= keys
@@ -1054,7 +1055,7 @@ PINNED = {
             out_proj output per_point q queries second skip state state_tokens stems step trunk up v weight""",
         "shapes": 7588657904087422798,
         "assets": "domains trained",
-        "asset_fields": 12485838638114100385,
+        "asset_fields": 18256069991198511220,
         "data": [["28a3f00729382e08", 100, 100]],
         "order": [69, 46, 38, 13, 81, 67, 72, 95],
         "losses": [0.2858, 0.3031],
@@ -1111,10 +1112,11 @@ PINNED = {
 
 def stored_form(recipe, folder):
     """Of a smoke run on users_data. "names" has the words in the tensors' names; "shapes" hashes those in full."""
-    run(recipe, out := folder / "run", f"data={users_data(recipe, folder)}")
+    (folder / "mine").mkdir()  # a domain takes its folder's name
+    run(recipe, out := folder / "run", data := f"data={users_data(recipe, folder / 'mine')}")
     checkpoint, final = (common.read_weights(path) for path in (common.checkpoints(out)[-1], out / "final"))
     info = common.read_json(out / "final/config.json")["nanorecipes"]
-    _, stream, _ = training_parts(recipe, folder / "again", f"data={users_data(recipe, folder)}")
+    _, stream, _ = training_parts(recipe, folder / "again", data)
     parts = [part for name in checkpoint for part in re.split("[./]", name) if not part.isdigit()]
     return info, {
         "names": " ".join(sorted(set(parts))),
