@@ -881,7 +881,8 @@ class Run:
         check(not changed, f"{saved.folder} was trained with other settings ({changed}); {cure}")
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        """Only evaluation keeps the weights' bf16 copies: in training, each rank would hold the whole model's."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=not torch.is_grad_enabled())
 
     def input(self, wanted: str) -> Path:
         path = Path(self.cfg.input).expanduser()

@@ -25,6 +25,7 @@ import subprocess
 import sys
 import time
 import uuid
+import weakref
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -287,6 +288,36 @@ def test_bf16_stays_close_and_keeps_fp32_weights(recipe, tmp_path):
     ours, exact = np.array(curve(tmp_path)), np.array(curve(unbroken(recipe)))
     assert ours == pytest.approx(exact, rel=0.02) and (ours != exact).any()
     assert {tensor.dtype for tensor in weights(tmp_path / "final").values()} == {torch.float32}
+
+
+@cases("recipe", ["reward_model", "vla"])
+def test_frozen_matrices_are_held_in_bf16_under_fsdp_too(recipe, smolvlm, tmp_path):
+    settings = [f"backbone={smolvlm}", "image_size=16", "lora_rank=2", "freeze_vision=true", "eval_every=0"]
+    launch(recipe, tmp_path / "a", *settings, "precision=bf16", "strategy=fsdp", ranks=2)
+    run(recipe, tmp_path / "b", *settings)
+    assert np.array(curve(tmp_path / "a")) == pytest.approx(np.array(curve(tmp_path / "b")), rel=0.02)
+    model = training_parts(recipe, tmp_path / "c", *settings, "precision=bf16")[0]
+    matrices = [p for name, p in model.named_parameters() if re.search(r"(q_proj|fc1)\.(weight|lora)", name)]
+    assert {(p.requires_grad, p.dtype) for p in matrices} == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_checkpointed_blocks_keep_no_bf16_copy_of_their_weights(tmp_path):
+    copies, kept, loss_sums = [], [], masked_lm.loss_sums
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
+                copies.append(weakref.ref(result))
+            return result
+
+    def count(*inputs):  # at the end of the forward pass
+        kept.append(sum(copy() is not None for copy in copies))
+        return loss_sums(*inputs)
+
+    with mock.patch.object(masked_lm, "loss_sums", count), Casts():
+        run("masked_lm", tmp_path, "precision=bf16", "activation_checkpointing=true", "steps=1", "eval_every=0")
+    assert len(copies) > 20 and kept[0] <= 4  # the head's
 
 
 @pytest.mark.slow
@@ -1056,7 +1087,7 @@ PINNED = {
         "shapes": 7588657904087422798,
         "assets": "domains trained",
         "asset_fields": 18256069991198511220,
-        "data": [["28a3f00729382e08", 100, 100]],
+        "data": [["a4bde01c8b2d8fd9", 100, 100]],
         "order": [69, 46, 38, 13, 81, 67, 72, 95],
         "losses": [0.2858, 0.3031],
     },
@@ -3027,15 +3058,15 @@ def clouds_in(path, part="all", **settings):
 def test_crop_and_farthest_points_match_a_plain_search():
     from scipy.spatial.distance import cdist
 
-    rng, cfg = np.random.default_rng(0), cloud_config(points=12, colour=True, crop=[[0, 0, 0], [1, 0.7, 1]])
-    for size in (9, 20, 300):
+    rng, cfg = np.random.default_rng(0), cloud_config(points=40, colour=True, crop=[[0, 0, 0], [1, 0.7, 1]])
+    for size in (9, 60, 900):
         clouds, dropped = rng.random((5, size, 6), np.float32), Counter()
         clouds[:, 0, 2] = np.nan
-        for cloud, ours in zip(clouds, pointcloud_policy.preprocess(clouds, cfg, "", dropped), strict=True):
-            kept, taken = cloud[1:][cloud[1:, 1] <= 0.7], [0]
-            while len(taken) < 12:
+        for cloud in clouds:
+            kept, taken = np.array(sorted(cloud[1:][cloud[1:, 1] <= 0.7].tolist())), [0]
+            while len(taken) < 40:
                 taken.append(cdist(kept[:, :3], kept[taken, :3]).min(axis=1).argmax())
-            assert (ours == kept[taken]).all()
+            assert (pointcloud_policy.preprocess(cloud, cfg, "", dropped) == kept[taken]).all()
         assert dropped == {"points": 5 * size, "NaN or inf": 5, "cropped": (clouds[:, 1:, 1] > 0.7).sum()}
 
 

@@ -27,6 +27,7 @@ import json
 import math
 import re
 import sys
+from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -197,37 +198,37 @@ def read_zarr(path: Path, cfg: Config) -> Iterator[Episode]:
         yield f"{path} episode {i}", str(i), {part: [x[start:end] for x in found] for part, found in chosen.items()}
 
 
-def preprocess(clouds: np.ndarray, cfg: Config, where: str, dropped: Counter[str]) -> np.ndarray:
-    """(N, any number of points, 2 or more) -> (N, P, C). Training and the robot both see their clouds through this.
+def farthest_points(cloud: np.ndarray, count: int) -> np.ndarray:
+    """Take, each time, the point that is farthest from all those taken, so that a small object keeps some points.
 
-    Farthest-point sampling takes, each time, the point that is farthest from all those taken, so that a small object
-    keeps some points. A cloud with fewer than P repeats one, which a maximum over the points does not notice.
+    A cloud with fewer than `count` repeats one, which a maximum over the points does not notice.
     """
-    shape = clouds.shape[1:]
+    cloud = cloud[cloud[:, 0].argsort(kind="stable")]
+    xyz, xs = cloud[:, :3].T.copy(), cloud[:, 0].tolist()
+    nearest, taken = np.full(len(cloud), np.inf, np.float32), []  # each point's squared distance from those taken
+    for _ in range(count):
+        taken.append(far := nearest.argmax())
+        reach = math.sqrt(nearest[far])  # no gap is wider, so points that are further off along x keep theirs
+        near = slice(bisect_left(xs, xs[far] - reach), bisect_right(xs, xs[far] + reach))
+        nearest[near] = np.minimum(nearest[near], np.square(xyz[:, near] - xyz[:, far, None]).sum(axis=0))
+    return cloud[taken]
+
+
+def preprocess(cloud: np.ndarray, cfg: Config, where: str, dropped: Counter[str]) -> np.ndarray:
+    """(any number of points, 2 or more) -> (P, C). Training and the robot both see their clouds through this."""
+    shape, (low, high) = cloud.shape, cfg.crop or (-np.inf, np.inf)
     check(len(shape) == 2 and 2 <= shape[1] <= 16, f"{where}: a cloud must be (points, 3 or 6), not {shape}")
     check(not cfg.colour or shape[1] >= 6, f"{where} has no colours; name them in cloud_keys, or set colour=false")
     check(shape[0] <= 5_000_000, f"{where} has clouds of over 5 million points; thin them first")
-    clouds = np.pad(clouds[..., : 6 if cfg.colour else 3], ((0, 0), (0, 0), (0, int(clouds.shape[2] == 2))))
-    clouds = clouds.astype(np.float32)
-    finite, (low, high) = np.isfinite(clouds).all(axis=2), cfg.crop or (-np.inf, np.inf)
-    kept = finite & ((low <= clouds[..., :3]) & (clouds[..., :3] <= high)).all(axis=2)
-    dropped.update({"points": finite.size, "NaN or inf": int((~finite).sum()), "cropped": int((finite & ~kept).sum())})
-    for frame in np.flatnonzero(~kept.any(axis=1)):
-        xyz = clouds[frame, finite[frame], :3].astype(float).round(3)
-        check(len(xyz), f"{where} has a cloud without one finite point; mend it or leave it out")
-        span = [xyz.min(axis=0).tolist(), xyz.max(axis=0).tolist()]
+    cloud = np.pad(cloud[:, : 6 if cfg.colour else 3].astype(np.float32), ((0, 0), (0, int(shape[1] == 2))))
+    finite = cloud[np.isfinite(cloud).all(axis=1)]
+    kept = finite[((low <= finite[:, :3]) & (finite[:, :3] <= high)).all(axis=1)]
+    dropped.update({"points": len(cloud), "NaN or inf": len(cloud) - len(finite), "cropped": len(finite) - len(kept)})
+    check(len(finite), f"{where} has a cloud without one finite point; mend it or leave it out")
+    if not len(kept):
+        span = np.array([finite.min(axis=0), finite.max(axis=0)], float)[:, :3].round(3).tolist()
         raise UserError(f"{where} has a cloud that spans {span}, and crop={cfg.crop} leaves none; widen the crop")
-
-    order = np.argsort(~kept, axis=1, kind="stable")[:, : kept.sum(axis=1).max()]  # the kept ones first
-    clouds, kept = np.take_along_axis(clouds, order[..., None], 1), np.take_along_axis(kept, order, 1)
-    xyz = np.where(kept[:, None], clouds[..., :3].transpose(0, 2, 1), 0).copy()  # (N, 3, points)
-    nearest, frames, taken = np.where(kept, np.float32(np.inf), -1), np.arange(len(clouds)), []
-    offsets = np.empty_like(xyz)
-    for _ in range(cfg.points):
-        taken.append(far := nearest.argmax(axis=1))
-        np.subtract(xyz, xyz[frames, :, far, None], out=offsets)
-        np.minimum(nearest, np.einsum("ncp,ncp->np", offsets, offsets), out=nearest)
-    return clouds[frames[:, None], np.stack(taken, axis=1)]
+    return farthest_points(kept, cfg.points)
 
 
 def write_cache(episodes: Iterator[Episode], cfg: Config, folder: Path) -> None:
@@ -243,8 +244,7 @@ def write_cache(episodes: Iterator[Episode], cfg: Config, folder: Path) -> None:
             arrays = {k: np.hstack([x.reshape(len(x), -1) for x in parts[k]], dtype="f4") for k in ("state", "action")}
             raw = np.concatenate(parts["cloud"], axis=-1)
         check(np.isfinite(np.hstack([*arrays.values()])).all(), f"{where} has NaN or inf in a state or action; mend it")
-        blocks = [preprocess(raw[i : i + 32], cfg, where, index["dropped"]) for i in range(0, len(raw), 32)]
-        arrays["cloud"] = np.concatenate(blocks)
+        arrays["cloud"] = np.stack([preprocess(cloud, cfg, where, index["dropped"]) for cloud in raw])
         shapes = {key: list(x.shape[1:]) for key, x in arrays.items()}
         changed = common.differences(index.setdefault("shapes", shapes), shapes, shapes)
         check(not changed, f"{where} is unlike the first episode ({changed}); give each robot its own folder")
@@ -892,7 +892,7 @@ class Policy:
         cloud, state = np.asarray(cloud() if callable(cloud) else cloud), np.array(observation["state"], np.float32)
         check(state.shape == (size,) and np.isfinite(state).all(), f"the state must be {size} finite numbers")
         copies = 1 if self.clouds else self.cfg.history
-        self.clouds.extend([preprocess(cloud[None], self.cfg, "the observation", Counter())[0]] * copies)
+        self.clouds.extend([preprocess(cloud, self.cfg, "the observation", Counter())] * copies)
         self.states.extend([state] * copies)
 
     def next_action(self) -> np.ndarray:

@@ -31,7 +31,6 @@ import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -41,7 +40,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
@@ -591,8 +589,10 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """(B, heads, L, head size) three times -> (B, L, width). For a few tokens, a CPU is faster without fusing."""
-    with sdpa_kernel(SDPBackend.MATH) if q.is_cpu and q.shape[2] <= 32 else nullcontext():
+    """(B, heads, L, head size) three times -> (B, L, width)"""
+    if q.is_cpu and q.requires_grad:  # a CPU's backward pass is several times faster in fp32
+        q, k, v = q.float(), k.float(), v.float()
+    with torch.autocast("cpu", enabled=False):
         return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(2)
 
 
@@ -721,7 +721,7 @@ def head(inputs: int, width: int, outputs: int, dropout: float) -> nn.Sequential
 
 
 class Model(nn.Module):
-    def __init__(self, cfg: Config, assets: Json) -> None:
+    def __init__(self, cfg: Config, assets: Json, bf16: bool = False) -> None:
         super().__init__()
         check(cfg.features == "tower" or cfg.model == "rewind", "features=arrays needs model=rewind")
         check(cfg.model == "robometer" or not cfg.lora_rank, "lora_rank needs model=robometer; ReWiND trains in full")
@@ -740,6 +740,10 @@ class Model(nn.Module):
         for name, parameter in self.reader.named_parameters():
             frozen_words = name.startswith("embed_tokens") and cfg.model == "rewind" and cfg.backbone != "tiny"
             parameter.requires_grad = bool(re.search("lora|markers", name) or not (cfg.lora_rank or frozen_words))
+        for name, parameter in self.named_parameters():
+            # Autocast would round these in every pass, so they may as well take half the room.
+            if bf16 and cfg.backbone != "tiny" and not parameter.requires_grad and re.search(r"(proj|fc\d)\.w", name):
+                parameter.data = parameter.data.bfloat16()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Logits: progress (B, T, K), success (B, T), preference (B,), and for training caption (C, T, vocabulary)."""
@@ -1063,7 +1067,7 @@ def main(cfg: Config, run: common.Run) -> None:
     if cfg.mode == "prepare":
         return common.say(f"ready: {sum(map(len, train_sets)):,} training videos, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
-        model = Model(cfg, assets)
+        model = Model(cfg, assets, run.bf16)
     net = common.distribute(run, model, init_tensor, public_weights(model))
     if cfg.mode != "train":
         with common.evaluating(run, model):

@@ -563,6 +563,14 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)  # (B, L, width) -> (B, heads, L, head size)
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """(B, heads, L, head size) three times -> (B, L, width)"""
+    if q.is_cpu and q.requires_grad:  # a CPU's backward pass is several times faster in fp32
+        q, k, v = q.float(), k.float(), v.float()
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(2)
+
+
 def within(lengths: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=lengths.device) < lengths[:, None]  # (C,) -> (C, size), false on padding
 
@@ -579,7 +587,7 @@ class EncoderBlock(nn.Module):
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
         h = self.self_attn_layer_norm(x)
         q, k, v = (split_heads(proj(h), self.heads) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        x = x + self.out_proj(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
+        x = x + self.out_proj(attention(q, k, v, attn_mask=visible))
         return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))))
 
 
@@ -648,8 +656,7 @@ class DecoderBlock(nn.Module):
             k, v = (torch.cat([old.expand(len(x), -1, -1, -1), new], 2) for old, new in zip(past, (k, v), strict=True))
         # Not enable_gqa: together with a mask, it would rule out a GPU's fused kernels.
         keys, values = (t.repeat_interleave(self.heads // self.kv_heads, dim=1) for t in (k, v))
-        h = F.scaled_dot_product_attention(q, keys, values, visible)
-        x = x + self.o_proj(h.transpose(1, 2).flatten(2))
+        x = x + self.o_proj(attention(q, keys, values, attn_mask=visible))
         h = self.post_attention_layernorm(x)
         return x + self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h)), (k, v)
 
@@ -714,7 +721,7 @@ class Model(nn.Module):
             check(how != "lora" or adapters(module), f"lora_targets names no layer of the {tower}; add q_proj")
             for name, parameter in module.named_parameters():
                 parameter.requires_grad = "lora" in name or (how == "full" and "positions" not in name)
-                # Autocast would round these in every pass. They are never saved, so nothing is lost.
+                # Autocast would round these in every pass, so they may as well take half the room.
                 if bf16 and public and not parameter.requires_grad and re.search(r"(proj|fc\d|tokens|head)\.w", name):
                     parameter.data = parameter.data.bfloat16()
 

@@ -30,7 +30,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
@@ -41,7 +40,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 if TYPE_CHECKING or __package__ != "nanorecipes.recipes":
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # finds common.py, unless a copy lies beside this file
@@ -657,8 +655,10 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """(B, heads, L, head size) three times -> (B, L, width). For a few tokens, a CPU is faster without fusing."""
-    with sdpa_kernel(SDPBackend.MATH) if q.is_cpu and q.shape[2] <= 32 else nullcontext():
+    """(B, heads, L, head size) three times -> (B, L, width)"""
+    if q.is_cpu and q.requires_grad:  # a CPU's backward pass is several times faster in fp32
+        q, k, v = q.float(), k.float(), v.float()
+    with torch.autocast("cpu", enabled=False):
         return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(2)
 
 
@@ -832,7 +832,7 @@ class Head(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, cfg: Config, assets: Json) -> None:
+    def __init__(self, cfg: Config, assets: Json, bf16: bool = False) -> None:
         super().__init__()
         self.cfg, self.assets, width = cfg, assets, assets["text"]["hidden_size"]
         self.backbone = Backbone(cfg, assets)
@@ -845,6 +845,9 @@ class Model(nn.Module):
                 parameter.requires_grad = not cfg.freeze_vision
             elif cfg.lora_rank:
                 parameter.requires_grad = "lora" in name or name.startswith("projector")
+            # Autocast would round these in every pass, so they may as well take half the room.
+            if bf16 and cfg.backbone != "tiny" and not parameter.requires_grad and re.search(r"(proj|fc\d)\.w", name):
+                parameter.data = parameter.data.bfloat16()
 
     def think(self, batch: Batch) -> Tensor:
         """z (B, D): the backbone's output at the cognition token, and all that the head learns of the scene."""
@@ -1076,7 +1079,7 @@ def main(cfg: Config, run: common.Run) -> None:
     if cfg.mode == "prepare":
         return common.say(f"ready: {sum(map(len, train_sets)):,} training frames, cached in {cfg.cache_dir}")
     with torch.device("meta"):  # shapes only: each rank then fills in its own rows
-        model = Model(cfg, assets)
+        model = Model(cfg, assets, run.bf16)
     net = common.distribute(run, model, init_tensor, public_weights(model))
     if cfg.mode != "train":
         with common.evaluating(run, model):

@@ -243,12 +243,12 @@ def vitra(cfg: Config, run: common.Run) -> None:
 
 
 def farthest_points(clouds: Tensor, count: int) -> Tensor:
-    """(B, N, 3) -> (B, count, 3), by the usual loop in torch."""
+    """(B, N, 3) -> (B, count, 3), by the usual loop in torch. It starts where ours does, at the lowest x."""
     xyz, rows = clouds.mT.contiguous(), torch.arange(len(clouds), device=clouds.device)
-    nearest, taken = torch.full_like(xyz[:, 0], torch.inf), []
-    for _ in range(count):
-        taken.append(far := nearest.argmax(dim=1))
-        nearest = torch.minimum(nearest, (xyz - xyz[rows, :, far, None]).square().sum(dim=1))
+    nearest, taken = torch.full_like(xyz[:, 0], torch.inf), [xyz[:, 0].argmin(dim=1)]
+    while len(taken) < count:
+        nearest = torch.minimum(nearest, (xyz - xyz[rows, :, taken[-1], None]).square().sum(dim=1))
+        taken.append(nearest.argmax(dim=1))
     return clouds[rows[:, None], torch.stack(taken, dim=1)]
 
 
@@ -284,8 +284,6 @@ def ppt_learning(cfg: Config, run: common.Run, job: str) -> None:
         optimizer.zero_grad()
         return loss.item()
 
-    @torch.no_grad()
-    @run.autocast()
     def chunk(row: int) -> float:
         """Returns a number that stands for the actions, to compare as a loss is."""
         state = frames.array("state")[row]
@@ -303,7 +301,11 @@ def ppt_learning(cfg: Config, run: common.Run, job: str) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     clock = Clock(run)
     for step in range(cfg.steps):
-        clock.tick(train_step(step) if job == "train" else chunk(step % len(raw)))
+        if job == "train":
+            clock.tick(train_step(step))
+        else:
+            with torch.no_grad(), run.autocast():
+                clock.tick(chunk(step % len(raw)))
 
 
 PEERS: dict[str, tuple[Any, Callable[[Config, common.Run], None]]] = {
