@@ -847,10 +847,18 @@ def test_the_benchmarks_peers_compute_our_losses(side, esm, towers, smolvlm, tmp
 @pytest.mark.slow
 def test_the_benchmark_prints_its_table_and_refuses_other_losses(tmp_path, capsys):
     store = write_store(tmp_path / "a.zarr", cloud_arrays())
-    arguments = [f"{POLICY}={store}", "--rounds=1", "--steps=1", "--set", "points=8", "head_widths=[8]"]
+    arguments = [
+        f"{POLICY}={store}",
+        "--rounds=1",
+        "--steps=1",
+        "--set",
+        "precision=fp32",
+        "points=8",
+        "head_widths=[8]",
+    ]
     assert bench.main(arguments) == 0 and capsys.readouterr().out.count("×") == 2
     assert bench.main([*arguments, "jitter=0.5"]) == 2 and "--set takes" in capsys.readouterr().err
-    with mock.patch.object(bench, "SETTABLE", ["points", "head_widths", "jitter"]):  # which the peer ignores
+    with mock.patch.object(bench, "SETTABLE", [*bench.SETTABLE, "jitter"]):  # which the peer ignores
         assert bench.main([*arguments, "jitter=0.5"]) == 2 and "different losses" in capsys.readouterr().err
 
 
@@ -1267,9 +1275,8 @@ COPIED = "read_jsonl read_video resize words LoRALinear rotary splice split_head
 
 @cases("name", [*COPIED.split(), "cosine_schedule"])
 def test_copied_blocks_are_the_same_text(name):
-    modules = [vla, speech_lm, reward_model, pointcloud_policy] + [masked_lm] * (
-        name != "attention"
-    )  # its own is for packed rows
+    modules = [vla, speech_lm, reward_model, pointcloud_policy]
+    modules += [masked_lm] * (name != "attention")  # its own is for packed rows
     copies = [inspect.getsource(getattr(module, name)) for module in modules if hasattr(module, name)]
     assert len(copies) > 1 and len(set(copies)) == 1
 
@@ -2968,12 +2975,8 @@ def test_a_reward_is_the_same_online_offline_and_in_a_new_process(smolvlm, setti
     ((_, row),) = reward_model.read_jsonl(tmp_path / "try_rewards.jsonl")
     assert np.array([row["progress"], row["success"]]).T == pytest.approx(online, abs=1e-4)
     assert len(set(row["progress"])) > 5 and (tmp_path / "try_rewards.png").exists()
-    assert reward_model.fit(range(10), 4).tolist() == [0, 3, 6, 9] and reward_model.fit([5, 6], 4).tolist() == [
-        5,
-        6,
-        6,
-        6,
-    ]
+    assert reward_model.fit(range(10), 4).tolist() == [0, 3, 6, 9]
+    assert reward_model.fit([5, 6], 4).tolist() == [5, 6, 6, 6]
 
 
 def test_cached_features_and_fsdp_do_not_change_the_run(smolvlm, tmp_path):

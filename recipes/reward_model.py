@@ -774,9 +774,7 @@ def public_weights(model: Model) -> common.Weights:
         r".*text_model\.": "reader.",
         r"self_attn\.|mlp\.": "",
     }
-    needed = [
-        name for name in model.state_dict() if re.match(r"eyes|.*(embed_tokens|_proj\.weight|norm\.weight)", name)
-    ]
+    needed = [name for name in model.state_dict() if re.search(r"^eyes|embed_tokens|(_proj|norm)\.weight", name)]
     needed = [name for name in needed if model.cfg.model == "robometer" or "reader.layers" not in name]
     return common.read_public(model.cfg.backbone, model.assets["revision"], renames, needed)
 

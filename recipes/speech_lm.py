@@ -466,13 +466,7 @@ def describe_model(cfg: Config) -> Json:
     encoder: Json = {"model_type": "whisper", "pretrained": False, "num_mel_bins": 80, "max_source_positions": 1500}
     encoder |= {"d_model": cfg.width, "encoder_ffn_dim": 2 * cfg.width, "encoder_layers": 2}
     encoder |= {"encoder_attention_heads": max(cfg.width // 32, 1)}
-    llm: Json = {
-        "model_type": "llama",
-        "pretrained": taught,
-        "words": words,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1000.0,
-    }
+    llm: Json = {"model_type": "llama", "pretrained": taught, "words": words, "rope_theta": 1000.0}
     llm |= {"hidden_size": cfg.width, "intermediate_size": 2 * cfg.width, "num_hidden_layers": 3}
     llm |= {"num_attention_heads": cfg.width // 16, "vocab_size": 256 + len(TINY_CONTROLS) + len(words)}
     assets = {"encoder": encoder, "llm": llm}
@@ -487,9 +481,7 @@ def describe_model(cfg: Config) -> Json:
     llm["rope"] = {"rope_type": rope.get("type", "default"), "rope_theta": llm.get("rope_theta", 10_000.0)} | rope
     llm["head_dim"] = llm.get("head_dim", llm["hidden_size"] // llm["num_attention_heads"])
     llm.setdefault("num_key_value_heads", llm["num_attention_heads"])
-    foreign = [
-        key for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config") if llm.get(key)
-    ]
+    foreign = list(filter(llm.get, ["attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"]))
     foreign += {llm["rope"]["rope_type"]} - {"default", "llama3"}
     check(not foreign, f"{cfg.llm} has {foreign}, which this recipe lacks; use the model as first released")
     return assets

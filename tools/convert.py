@@ -174,9 +174,8 @@ def responses(source: Path, output: Path, settings: list[str]) -> None:
     """Copy a manifest, with an LLM's own reply to each transcript as its response. A row that has one keeps it."""
     rows = [row | {"audio_filepath": relative(file, output.parent)} for _, file, row in speech_lm.read_manifest(source)]
     from_files, typed = common.parse_args(settings, speech_lm.config, speech_lm.KEYS.rules)
-    cfg = common.Config(
-        **speech_lm.config | from_files | typed | {"encoder": "tiny", "llm_tuning": "frozen", "mode": "predict"}
-    )
+    only_the_llm = {"encoder": "tiny", "llm_tuning": "frozen", "mode": "predict"}
+    cfg = common.Config(**speech_lm.config | from_files | typed | only_the_llm)
     check(cfg.llm != "tiny", "responses needs a pretrained LLM; add llm=NAME, or a config file that names one")
     (device, bf16), assets = common.choose_device(cfg.device, cfg.precision), speech_lm.describe_model(cfg)
     with torch.device("meta"):
@@ -191,9 +190,8 @@ def responses(source: Path, output: Path, settings: list[str]) -> None:
             row |= {"prompt": row.get("prompt") or cfg.prompt, "response": text} if text else {}
     output.parent.mkdir(parents=True, exist_ok=True)
     speech_lm.write_jsonl(output, [{key: x for key, x in row.items() if key != "audio"} for row in rows])
-    print(
-        f"wrote {output}, with a new response in {sum(bool(row.get('response')) for row in empty)} of {len(rows)} rows"
-    )
+    filled = sum(bool(row.get("response")) for row in empty)
+    print(f"wrote {output}, with a new response in {filled} of {len(rows)} rows")
 
 
 # -------------------------------------------------------------------------------------------------------------- robots
