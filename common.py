@@ -29,6 +29,7 @@ import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -488,6 +489,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return convert(batch, lambda x: torch.as_tensor(x).to(device, non_blocking=True))
 
 
+def one_ahead(loader: Iterator[Any], thread: ThreadPoolExecutor) -> Iterator[Any]:
+    """A batch comes from its worker through a pipe, a piece at a time. A thread collects it one step ahead."""
+    coming = thread.submit(next, loader, None)
+    while (batches := coming.result()) is not None:
+        coming = thread.submit(next, loader, None)
+        yield batches
+
+
 def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[list[Batch], dict[str, float]]]:
     """For each step: this rank's micro-batches, and their "counts" of loss targets summed over the global batch."""
     # An array comes from a worker at once, where a tensor needs a handshake. But only tensors can be pinned for a GPU.
@@ -498,6 +507,7 @@ def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[
     loader: Any = iter(DataLoader(stream, batch_size=None, sampler=range(first_step, run.steps), **workers, **sending))
     if run.cfg.workers:
         run.cleanup.callback(loader._shutdown_workers)  # they ignore the SIGTERM that Python sends at exit
+        loader = one_ahead(loader, run.cleanup.enter_context(ThreadPoolExecutor(1)))
     for step in range(first_step, run.steps):
         began = time.perf_counter()
         batches = next(loader)
