@@ -514,7 +514,7 @@ def test_a_restart_with_other_settings(recipe, tmp_path):
 def test_resume_from_and_init_from(recipe, tmp_path):
     source = unbroken(recipe)
     middle = source / "checkpoints/step_00000003"
-    run(recipe, tmp_path / "same", f"resume_from={middle}", "eval_every=0", smoke=False)
+    run(recipe, tmp_path / "same", f"resume_from={middle}", "eval_every=0", "precision=fp32", smoke=False)
     torch.testing.assert_close(weights(tmp_path / "same/final"), weights(source / "final"), rtol=0, atol=0)
     run(recipe, tmp_path / "still", f"resume_from={middle}", "lr=0")
     run(recipe, tmp_path / "new", f"init_from={middle}", "lr=0", "seed=1")
@@ -659,7 +659,7 @@ def test_a_strangers_checkpoint_runs_no_code_and_reads_nothing_outside(recipe, t
     }
     common.write_json(source / "config.json", info)
     run(recipe, tmp_path / "a", f"init_from={source}", "mode=eval")
-    run(recipe, tmp_path / "b", f"resume_from={source}", "eval_every=0", smoke=False)
+    run(recipe, tmp_path / "b", f"resume_from={source}", "eval_every=0", "precision=fp32", smoke=False)
     resumed = common.read_json(tmp_path / "b/config.json")["config"]
     assert resumed["wandb"] == "off" and not resumed.get("env")
     assert "theirs_sim" not in sys.modules and not (tmp_path / "elsewhere").exists()
