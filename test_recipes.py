@@ -2655,7 +2655,8 @@ def test_predictions_and_responses(towers, tmp_path):
     ]
 
     def predicted(source, *more):
-        run("speech_lm", out, "mode=predict", f"input={source}", f"output={tmp_path / 'r.jsonl'}", *more, smoke=False)
+        files = [f"input={source}", f"output={tmp_path / 'r.jsonl'}"]
+        run("speech_lm", out, "mode=predict", "precision=fp32", *files, *more, smoke=False)
         return [row["hypothesis"] for _, row in speech_lm.read_jsonl(tmp_path / "r.jsonl")]
 
     run("speech_lm", out, *settings, f"data={out / 'clips_responses.jsonl'}", f"val_data={path}", "lr=0.05")

@@ -844,7 +844,7 @@ def write_jsonl(path: Path, rows: list[Json]) -> None:
 
 def draw_clip(pcm: np.ndarray, title: str, figure: Any) -> None:
     axes = figure.subplots(subplot_kw={"xlabel": "seconds", "ylabel": "mel bin"})
-    axes.imshow(log_mel(pcm, 80).T, "magma", origin="lower", aspect="auto", extent=(0, len(pcm) / RATE, 0, 80))
+    axes.imshow(log_mel(pcm, 80).T.numpy(), "magma", origin="lower", aspect="auto", extent=(0, len(pcm) / RATE, 0, 80))
     axes.set_title(title, parse_math=False)
 
 
