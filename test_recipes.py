@@ -1,6 +1,6 @@
 """Every test. What holds for all recipes runs on each file in recipes/ that has a smoke config, a user's copy too.
 
-pytest                           # no network, a few minutes
+pytest                           # no network, about ten minutes
 pytest -m "real and not slow"    # public weights, and the real data under $RECIPES_DATA
 pytest -m slow                   # the full learning runs
 """
@@ -52,6 +52,9 @@ SHIPPED = ["masked_lm", "pointcloud_policy", "reward_model", "speech_lm", "vla"]
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 every_recipe_if_slow = pytest.mark.parametrize(  # plain pytest runs these on one recipe
     "recipe", [pytest.param(name, marks=[] if name == RECIPES[0] else pytest.mark.slow) for name in RECIPES]
+)
+every_shipped_recipe_if_slow = pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[] if name == "vla" else pytest.mark.slow) for name in SHIPPED]
 )
 cases = pytest.mark.parametrize
 
@@ -347,7 +350,7 @@ def test_resume_is_exact_on_four_ddp_ranks(recipe, tmp_path):
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-@every_recipe
+@every_recipe_if_slow
 @cases(
     "number, ranks, to_all",
     [
@@ -910,7 +913,7 @@ def command(*words, folder, path=(), status=0):
 TORCHRUN = "-m torch.distributed.run --local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0".split()
 
 
-@cases("recipe", SHIPPED)
+@every_shipped_recipe_if_slow
 def test_a_copy_beside_common_trains_on_a_users_data(recipe, tmp_path):
     for name in ("common.py", f"recipes/{recipe}.py", f"configs/{recipe}_smoke.py"):
         shutil.copy(ROOT / name, tmp_path)
@@ -943,7 +946,7 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
-@cases("recipe", SHIPPED)
+@every_shipped_recipe_if_slow
 def test_the_wheel_runs_from_any_folder(installed, recipe, tmp_path):
     for name in ("common", "demos", "recipes"):  # the user's own, which are nothing to do with us
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
