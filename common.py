@@ -15,6 +15,7 @@ import importlib
 import inspect
 import json
 import math
+import multiprocessing
 import os
 import platform
 import re
@@ -24,6 +25,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import zlib
@@ -470,10 +472,16 @@ class Stream(Dataset[Any]):
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
-def ignore_signals(worker: int) -> None:
+def start_worker(worker: int) -> None:
     """A stop signal often reaches the data workers too. They must outlive it, or the rank fails before it saves."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def end_with(rank: Any) -> None:  # or, after kill -9, it would wait for ever to send its batch, and keep the lock
+        rank.join()
+        os._exit(0)
+
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def convert(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -503,7 +511,7 @@ def train_loader(run: "Run", stream: Stream, first_step: int) -> Iterator[tuple[
     sending: Json = (
         {"pin_memory": True} if run.device.type == "cuda" else {"collate_fn": partial(convert, change=np.asarray)}
     )
-    workers: Json = {"num_workers": run.cfg.workers, "worker_init_fn": ignore_signals}
+    workers: Json = {"num_workers": run.cfg.workers, "worker_init_fn": start_worker}
     loader: Any = iter(DataLoader(stream, batch_size=None, sampler=range(first_step, run.steps), **workers, **sending))
     if run.cfg.workers:
         run.cleanup.callback(loader._shutdown_workers)  # they ignore the SIGTERM that Python sends at exit
@@ -850,7 +858,7 @@ class Run:
     def claim_folder(self) -> None:
         self.out_dir.mkdir(parents=True, exist_ok=True)
         try:
-            self.cleanup.enter_context(self.lock.acquire(timeout=6))  # a killed run's workers take 5 s to notice
+            self.cleanup.enter_context(self.lock.acquire(timeout=6))  # a killed run takes a moment to end
         except filelock.Timeout:
             raise UserError(f"another run is writing to {self.out_dir}; stop it, or choose another out_dir") from None
 

@@ -373,6 +373,19 @@ def test_a_signal_saves(recipe, number, ranks, to_all, tmp_path):
     assert f"resuming at step {step}" in run(recipe, tmp_path, *settings, f"stop_after={step + 1}", "workers=0")
 
 
+def test_workers_end_with_a_killed_rank_though_a_batch_fills_their_pipe(tmp_path):
+    settings = ["steps=100_000", "eval_every=0", "save_every=0", "workers=2", "batch_size=32"]
+    wait_for_rows(tmp_path, 2, process := torchrun("speech_lm", tmp_path, *settings, ranks=0))
+    process.send_signal(signal.SIGSTOP)  # so that nothing reads what they prefetch
+    time.sleep(1)
+    process.kill()
+    try:
+        assert_no_process_is_left(tmp_path)
+    finally:
+        for pid in processes_of(tmp_path):
+            os.kill(pid, signal.SIGKILL)
+
+
 # Python announces each file operation before it happens. Dying at the nth reaches every gap in a save or a cache build.
 KILL_AT_FILE_OPERATION = """
 def count(event, arguments, done=[0]):
@@ -850,19 +863,12 @@ def test_the_benchmarks_peers_compute_our_losses(side, esm, towers, smolvlm, tmp
 @pytest.mark.slow
 def test_the_benchmark_prints_its_table_and_refuses_other_losses(tmp_path, capsys):
     store = write_store(tmp_path / "a.zarr", cloud_arrays())
-    arguments = [
-        f"{POLICY}={store}",
-        "--rounds=1",
-        "--steps=1",
-        "--set",
-        "precision=fp32",
-        "points=8",
-        "head_widths=[8]",
-    ]
+    arguments = [f"{POLICY}={store}", *"--rounds=1 --steps=1 --set precision=fp32 points=8 head_widths=[8]".split()]
     assert bench.main(arguments) == 0 and capsys.readouterr().out.count("×") == 2
-    assert bench.main([*arguments, "jitter=0.5"]) == 2 and "--set takes" in capsys.readouterr().err
-    with mock.patch.object(bench, "SETTABLE", [*bench.SETTABLE, "jitter"]):  # which the peer ignores
-        assert bench.main([*arguments, "jitter=0.5"]) == 2 and "different losses" in capsys.readouterr().err
+    arguments += ["lr=0.01", "warmup_steps=1000"]  # the peer has no warm-up
+    assert bench.main(arguments) == 2 and "--set takes" in capsys.readouterr().err
+    with mock.patch.object(bench, "SETTABLE", [*bench.SETTABLE, "lr", "warmup_steps"]):
+        assert bench.main(arguments) == 2 and "different losses" in capsys.readouterr().err
 
 
 # ----------------------------------------------------------------------------------------- reading, copying, installing
