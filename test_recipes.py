@@ -2416,6 +2416,16 @@ def test_a_null_in_a_public_config_stands_for_the_default(smolvlm, towers, tmp_p
     assert [(text["head_dim"], text["num_key_value_heads"]) for text in texts] == [(16, 4), (16, 4), (8, 4)]
 
 
+@cases("recipe", ["vla", "reward_model"])
+@cases("key", ["rope_parameters", "rope_scaling", "attention_bias", "mlp_bias"])
+def test_a_backbone_with_parts_that_we_lack_is_refused(recipe, key, smolvlm, tmp_path):
+    folder = shutil.copytree(smolvlm, tmp_path / "backbone")
+    config, value = common.read_json(folder / "config.json"), "bias" in key or {"rope_type": "linear", "factor": 2.0}
+    common.write_json(folder / "config.json", config | {"text_config": config["text_config"] | {key: value}})
+    message = refused(recipe, tmp_path / "out", f"backbone={folder}", "image_size=16")
+    assert ("linear" if key == "rope_parameters" else key) in message and "this recipe lacks" in message
+
+
 def test_speech_models_that_do_not_fit_are_refused(towers, tmp_path):
     assert "is a llama model" in refused("speech_lm", tmp_path, f"encoder={towers / 'llama'}")
     assert "is a whisper model" in refused("speech_lm", tmp_path, f"llm={towers / 'whisper'}")

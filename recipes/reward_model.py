@@ -547,6 +547,9 @@ def describe_model(cfg: Config) -> Json:
     vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224} | vision
     vision = {"num_attention_heads": 16, "patch_size": 32, "layer_norm_eps": 1e-6, "scale_factor": shuffle} | vision
     text = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 1e4} | text | text.get("rope_parameters", {})
+    foreign = list(filter(text.get, ["attention_bias", "mlp_bias", "rope_scaling"]))
+    foreign += {text.get("rope_type", "default")} - {"default"}
+    check(not foreign, f"{cfg.backbone} has {foreign}, which this recipe lacks; use the model as first released")
     text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     text.setdefault("num_key_value_heads", text["num_attention_heads"])
     side = vision["patch_size"] * shuffle

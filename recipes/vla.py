@@ -604,6 +604,9 @@ def describe_model(cfg: Config) -> Json:
         text = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256} | text
         text = {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0} | text
     text = {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 1e4} | text | text.get("rope_parameters", {})
+    foreign = list(filter(text.get, ["attention_bias", "mlp_bias", "rope_scaling"]))
+    foreign += {text.get("rope_type", "default")} - {"default"}
+    check(not foreign, f"{cfg.backbone} has {foreign}, which this recipe lacks; use the model as first released")
     text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     text.setdefault("num_key_value_heads", text["num_attention_heads"])
     side = vision["patch_size"] * vision["scale_factor"]
